@@ -1,0 +1,147 @@
+"""What a fused back end provides. `reference` defines the numbers.
+
+Arguments are checked already. Floating tensors may have any strides, and every result is a new contiguous tensor.
+On a CPU all floating arguments of a call are float32, or all float64. On CUDA each may also be float16 or bfloat16;
+sums are then float32, and so are the statistics.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from pyg_ext.graph import Csr, Graph
+from pyg_ext.graph.cache import Witness
+
+# Dropout keeps (row, column) if the top 24 bits of a hash reach a threshold: see `reference.dropout_factors`.
+HASH_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+HASH_COLUMN_STEP = 0x9E3779B9
+DROPOUT_ROW_LENGTH = 4096  # of a plain tensor, read flat; in attention, a row is an edge and a column is a head
+
+
+class Dropout(NamedTuple):
+    probability: float
+    seed: Tensor  # two int64 below 2**31, on the device of the data
+
+    @property
+    def threshold(self) -> int:
+        return round(self.probability * 2**24)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.probability) if self.probability < 1 else 0.0
+
+
+class Form(IntEnum):
+    """How head `h` scores the edge `e` from `j` to `i`."""
+
+    ADDITIVE = 0  # leaky_relu(source[j, h] + target[i, h] + edge[e, h], factor)
+    GATV2 = 1  # vector[h] · leaky_relu(value[j, h] + target[i, h] + edge[e, h], factor); there is no `source`
+    DOT = 2  # factor * source[j] · target[i, h] + edge[e, h]; over segments, where heads share `source` and `value`
+
+
+class Score(NamedTuple):
+    form: Form
+    factor: float
+    source: Tensor | None
+    target: Tensor
+    edge: Tensor | None = None
+    vector: Tensor | None = None
+
+
+class Attended(NamedTuple):
+    output: Tensor  # [targets, H, C], with the bias
+    unbiased: Tensor | None  # for backward: the same without the bias, in memory that the user never sees
+    stats: Tensor  # for backward: [targets, 2, H], each softmax's shift and the inverse of its sum (0 if empty)
+    weights: Tensor | None  # [edge ids, H], after dropout; 0 for ids that are left out
+
+
+class AttentionGradients(NamedTuple):
+    """Each is None where the input is, and `edge` may be None unless it is asked for."""
+
+    value: Tensor
+    source: Tensor | None
+    target: Tensor
+    edge: Tensor | None
+    vector: Tensor | None
+
+
+class Message(NamedTuple):
+    """The edge `e` from a row's neighbour `n` carries `weight[e] * neighbor_scale[n] * row_scale[row] * x[n]`.
+
+    With `edge_attr`, `relu(x[n] + edge_attr[e])` stands in place of `x[n]`.
+    """
+
+    x: Tensor  # [neighbours, F]
+    weight: Tensor | None = None
+    neighbor_scale: Tensor | None = None
+    row_scale: Tensor | None = None
+    edge_attr: Tensor | None = None
+
+
+class Kernels(Witness, Protocol):
+    def build_graph(
+        self, source: Tensor, target: Tensor, num_sources: int, num_targets: int, num_loops: int | None
+    ) -> Graph:
+        """With `num_loops`, the input's loops are left out and nodes below that number get a new one."""
+
+    def group(self, index: Tensor, num_rows: int) -> Csr:
+        """Groups positions by `index`: `neighbor` and `edge` are both the stable sorting permutation."""
+
+    def aggregate(self, rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
+        """The sum of each row's messages, plus `bias [F]`, in the dtype of `message.x`."""
+
+    def edge_gradients(self, graph: Graph, message: Message, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """For `aggregate(graph.by_target, message)`, by edge id and 0 where that is left out: the dot product of
+        `grad[row]` with the message before any weight or scale; the same times both scales, which is the gradient
+        of `weight`; and the gradient of `edge_attr`, if there is one. The first two are at least float32."""
+
+    def node_scores(self, x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, at least float32."""
+
+    def node_scores_backward(
+        self, x: Tensor, vectors: tuple[Tensor, ...], grads: tuple[Tensor, ...], into: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """The gradient of `x` (added in place to `into`, if given), then those of the vectors."""
+
+    def attention(
+        self,
+        graph: Graph,
+        score: Score,
+        value: Tensor,
+        bias: Tensor | None,
+        dropout: Dropout | None,
+        *,
+        for_backward: bool,
+        with_weights: bool,
+    ) -> Attended:
+        """A softmax over each target's edges, dropout, and the weighted sum of `value [sources, H, C]`, plus
+        `bias [H, C]`. For `Form.DOT`, `value` is `[sources, C]`. A target with no edges, or only scores of -inf,
+        sums to zero."""
+
+    def attention_backward(
+        self,
+        graph: Graph,
+        score: Score,
+        value: Tensor,
+        dropout: Dropout | None,
+        unbiased: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        grad_weights: Tensor | None,
+        weights_term: Tensor | None,
+        *,
+        with_edge: bool,
+    ) -> AttentionGradients:
+        """`weights_term [targets, H]` comes with `grad_weights`: each target's sum of `weights * grad_weights`."""
+
+    def segment_softmax(self, rows: Csr, src: Tensor, log: bool) -> tuple[Tensor, Tensor]:
+        """The softmax of each column of `src [T, K]` in each segment, and its statistics `[segments, 2, K]`."""
+
+    def segment_softmax_backward(self, rows: Csr, src: Tensor, stats: Tensor, grad: Tensor, log: bool) -> Tensor: ...
+
+    def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
+        """`x` times its dropout factors, which is also the operation's own backward."""
+
+    def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`left @ right + bias`. Only a CPU has it."""

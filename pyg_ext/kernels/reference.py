@@ -1,0 +1,107 @@
+"""Every kernel in plain torch, for any device, derivative and transform. It builds tensors of edges × width."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import leaky_relu
+from torch_geometric.utils import scatter, segment
+
+from pyg_ext.graph import EdgeList
+from pyg_ext.kernels.interface import (
+    DROPOUT_ROW_LENGTH,
+    HASH_COLUMN_STEP,
+    HASH_MULTIPLIERS,
+    Dropout,
+    Form,
+    Message,
+    Score,
+)
+
+_LOW_32_BITS = 2**32 - 1
+
+
+def aggregate(edges: EdgeList, message: Message, bias: Tensor | None = None) -> Tensor:
+    sent = message.x.index_select(0, edges.source)
+    if message.edge_attr is not None:
+        sent = (sent + message.edge_attr.index_select(0, edges.ids)).relu()
+    for factor, index in (
+        (message.weight, edges.ids),
+        (message.neighbor_scale, edges.source),
+        (message.row_scale, edges.target),
+    ):
+        if factor is not None:
+            sent = sent * factor.index_select(0, index).unsqueeze(1)
+    total = _sum_by_target(edges, sent)
+    return total if bias is None else total + bias
+
+
+def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple((x * vector).sum(-1) for vector in vectors)
+
+
+def attention(
+    edges: EdgeList, score: Score, value: Tensor, bias: Tensor | None, dropout: Dropout | None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the weights in the order of `edges`."""
+    if score.form == Form.DOT and score.source is not None:
+        score, value = score._replace(source=score.source.unsqueeze(1)), value.unsqueeze(1)
+    sent = value.index_select(0, edges.source)
+    weights = segment_softmax(edges, _edge_scores(edges, score, sent), log=False)
+    if dropout is not None:
+        heads = torch.arange(weights.size(1), device=weights.device)
+        weights = weights * dropout_factors(dropout, edges.ids.unsqueeze(1), heads, weights.dtype)
+    total = _sum_by_target(edges, weights.unsqueeze(2) * sent)
+    return (total if bias is None else total + bias), weights
+
+
+def segment_softmax(edges: EdgeList, scores: Tensor, log: bool) -> Tensor:
+    """`scores` and the result are in the order of `edges`."""
+    if edges.ptr is None:
+        greatest = scatter(scores.detach(), edges.target, 0, edges.num_targets, "max")
+    else:
+        greatest = segment(scores.detach(), edges.ptr, "max")
+    # A group that is all -inf has nothing to shift by, or to divide by.
+    shifted = scores - greatest.nan_to_num(torch.nan, torch.inf, 0.0).index_select(0, edges.target)
+    exps = shifted.exp()
+    totals = _sum_by_target(edges, exps)
+    empty = totals == 0
+    totals = totals.masked_fill(empty, 1.0)
+    if log:
+        logs = shifted - totals.log().index_select(0, edges.target)
+        return logs.masked_fill(empty.index_select(0, edges.target), -torch.inf)
+    return exps / totals.index_select(0, edges.target)
+
+
+def dropout(x: Tensor, dropout: Dropout) -> Tensor:
+    position = torch.arange(x.numel(), device=x.device).view(x.shape)
+    row, column = position // DROPOUT_ROW_LENGTH, position % DROPOUT_ROW_LENGTH
+    return x * dropout_factors(dropout, row, column, x.dtype)
+
+
+def dropout_factors(dropout: Dropout, row: Tensor, column: Tensor, dtype: torch.dtype) -> Tensor:
+    """0 or `1 / (1 - p)`, from a counter-based hash in 32-bit arithmetic, so that backward needs no mask."""
+    bits = _mix(_mix(row ^ dropout.seed[0]) + dropout.seed[1] + column * HASH_COLUMN_STEP)
+    return (bits >> 8 >= dropout.threshold).to(dtype) * dropout.scale
+
+
+def _mix(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    bits = bits & _LOW_32_BITS
+    for shift, multiplier in zip((16, 13), HASH_MULTIPLIERS, strict=True):
+        bits = ((bits ^ (bits >> shift)) * multiplier) & _LOW_32_BITS
+    return bits ^ (bits >> 16)
+
+
+def _edge_scores(edges: EdgeList, score: Score, sent: Tensor) -> Tensor:
+    source = sent if score.source is None else score.source.index_select(0, edges.source)
+    target = score.target.index_select(0, edges.target)
+    joined = score.factor * (source * target).sum(-1) if score.form == Form.DOT else source + target
+    if score.edge is not None:
+        joined = joined + score.edge.index_select(0, edges.ids)
+    if score.form == Form.DOT:
+        return joined
+    bent = leaky_relu(joined, score.factor)
+    return bent if score.vector is None else (bent * score.vector).sum(-1)
+
+
+def _sum_by_target(edges: EdgeList, per_edge: Tensor) -> Tensor:
+    return scatter(per_edge, edges.target, 0, edges.num_targets, "sum")

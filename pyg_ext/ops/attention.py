@@ -1,0 +1,144 @@
+"""The softmax-and-sum that GAT, GATv2 and pointer attention share. They differ only in the score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels import reference
+from pyg_ext.kernels.interface import Dropout, Form, Kernels, Message, Score
+from pyg_ext.ops.dropping import draw_seed
+from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.structures import Structure
+
+
+def softmax_and_sum(
+    structure: Structure,
+    score: Score,
+    value: Tensor,
+    bias: Tensor | None = None,
+    dropout: float = 0.0,
+    with_weights: bool = False,
+    score_from_value: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Gives the output `[targets, H, C]` and, if asked, the weights `[edge ids, H]`. Shapes are checked already.
+
+    With `score_from_value`, `score.source` and `score.target` are GAT's two vectors `[H, C]`, and the node scores
+    are their dot products with `value`. That saves a tensor and a pass over it in backward.
+    """
+    kind = _ScoredAttention if score_from_value else _Attention
+    operation = kind(score.form, float(score.factor), float(dropout), with_weights)
+    seed = draw_seed(value.device) if dropout > 0 else None
+    outputs = operation(structure, value, score.source, score.target, score.edge, score.vector, bias, seed)
+    return outputs[0], outputs[1] if with_weights else None
+
+
+def node_scores(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, in at least float32."""
+    return _NodeScores()(None, x, *vectors)
+
+
+@dataclass(frozen=True)
+class _Attention(Operation):
+    """Takes the value; the source, target, edge and vector of a `Score`; the bias; the seed of dropout."""
+
+    form: Form
+    factor: float
+    dropout: float
+    with_weights: bool
+
+    def _unpack(self, inputs: Sequence[Any]) -> tuple[Tensor, Score, Tensor | None, Dropout | None]:
+        value, source, target, edge, vector, bias, seed = inputs
+        score = Score(self.form, self.factor, source, target, edge, vector)
+        return value, score, bias, None if seed is None else Dropout(self.dropout, seed)
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        value, score, bias, dropout = self._unpack(inputs)
+        output, weights = reference.attention(edges, score, value, bias, dropout)
+        return (output, edges.by_id(weights)) if self.with_weights else (output,)
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        value, score, bias, dropout = self._unpack(inputs)
+        output, unbiased, stats, weights = kernels.attention(
+            graph, score, value, bias, dropout, for_backward=for_backward, with_weights=self.with_weights
+        )
+        if weights is None:
+            return (output,), (unbiased, stats, None)
+        return (output, weights), (unbiased, stats, weights.clone() if for_backward else None)
+
+    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
+        return (5,)
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        value, score, _, dropout = self._unpack(inputs)
+        unbiased, stats, weights = saved
+        grad = torch.zeros_like(unbiased) if grads[0] is None else grads[0]
+        grad_weights = grads[1] if self.with_weights else None
+        weights_term = None
+        if grad_weights is not None:
+            products = weights.to(stats.dtype) * grad_weights
+            weights_term = kernels.aggregate(graph.by_target.over_edges(), Message(products))
+        gradients = kernels.attention_backward(
+            graph,
+            score,
+            value,
+            dropout,
+            unbiased,
+            stats,
+            grad,
+            grad_weights,
+            weights_term,
+            with_edge=needed[3],
+        )
+        return *gradients, grad.sum(0) if needed[5] else None, None
+
+
+@dataclass(frozen=True)
+class _ScoredAttention(_Attention):
+    """Node scores and attention in one step."""
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        return super().reference(edges, inputs[0], *reference.node_scores(inputs[0], inputs[1:3]), *inputs[3:])
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        scores = kernels.node_scores(inputs[0], inputs[1:3])
+        outputs, saved = super().forward(kernels, graph, for_backward, inputs[0], *scores, *inputs[3:])
+        return outputs, (*scores, *saved)
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        found: Any = super().backward(kernels, graph, needed, grads, saved[2:], inputs[0], *saved[:2], *inputs[3:])
+        return *kernels.node_scores_backward(inputs[0], inputs[1:3], found[1:3], into=found[0]), *found[3:]
+
+
+@dataclass(frozen=True)
+class _NodeScores(Operation):
+    """Takes the features, then the vectors."""
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        return reference.node_scores(inputs[0], inputs[1:])
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        return kernels.node_scores(inputs[0], inputs[1:]), ()
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        x = inputs[0]
+        grads = tuple(x.new_zeros(x.shape[:2]) if grad is None else grad for grad in grads)
+        return kernels.node_scores_backward(x, inputs[1:], grads, into=None)
+
+    def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return outputs  # scores go into an exponent, where half precision is too coarse

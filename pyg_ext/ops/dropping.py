@@ -1,0 +1,57 @@
+"""Dropout in one pass, with no stored mask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels import reference
+from pyg_ext.kernels.interface import Dropout, Kernels
+from pyg_ext.ops.arguments import check_probability
+from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.sparse import entries, with_values
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`torch.nn.functional.dropout`, repeatable from torch's seed. A sparse tensor stays sparse."""
+    check_probability(p, "p")
+    if not training or p == 0:
+        return input
+    if input.layout != torch.strided:
+        index, values = entries(input)
+        dropped = with_values(input, index, dropout(values, p))
+    elif input.is_floating_point():
+        (dropped,) = _Dropout(float(p))(None, input, draw_seed(input.device))
+    else:
+        raise ValueError(f"'input' must be floating-point, but is {input.dtype}; pass input.float()")
+    return input.copy_(dropped) if inplace else dropped
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(2**31, (2,), device=device)
+
+
+@dataclass(frozen=True)
+class _Dropout(Operation):
+    """Takes the tensor and the seed."""
+
+    probability: float
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        return (reference.dropout(inputs[0], Dropout(self.probability, inputs[1])),)
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        return (kernels.dropout(inputs[0], Dropout(self.probability, inputs[1])),), ()
+
+    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
+        return (0,)
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        return kernels.dropout(grads[0], Dropout(self.probability, inputs[1])), None

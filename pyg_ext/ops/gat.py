@@ -1,0 +1,49 @@
+"""GAT's attention, from per-node scores."""
+
+from torch import Tensor
+
+from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.ops.arguments import check_probability, check_tensor
+from pyg_ext.ops.attention import softmax_and_sum
+from pyg_ext.ops.structures import Edges
+
+
+def graph_attention(
+    value: Tensor,
+    score_src: Tensor,
+    score_dst: Tensor,
+    edge_index: Tensor,
+    score_edge: Tensor | None = None,
+    negative_slope: float = 0.2,
+    dropout: float = 0.0,
+    training: bool = True,
+    return_weights: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Per head, `Σ_j α_ij value_j`, where `α_ij` is the softmax over the edges `j → i` of each target `i` of
+    `leaky_relu(score_src_j + score_dst_i + score_edge_ij)`.
+
+    Args:
+        value: `[N, H, C]`.
+        score_src: `[N, H]`.
+        score_dst: `[N', H]`, one row a target.
+        edge_index: Sources in row 0 and targets in row 1, `[2, E]`. Duplicates each count, and no loop is added.
+        score_edge: `[E, H]`.
+        negative_slope: The slope of `leaky_relu` below zero.
+        dropout: The probability that a weight is dropped while `training`.
+        training: Whether dropout applies.
+        return_weights: Whether to return `α [E, H]` too, after dropout.
+
+    Returns:
+        `[N', H, C]`, with zeros for a target without edges; or `(output, α)`.
+    """
+    check_tensor(value, "value", value, sources=None, heads=None, channels=None)
+    num_sources, heads, _ = value.shape
+    check_tensor(score_src, "score_src", value, sources=num_sources, heads=heads)
+    check_tensor(score_dst, "score_dst", value, targets=None, heads=heads)
+    check_probability(dropout, "dropout")
+    edges = Edges(edge_index, num_sources, score_dst.size(0))
+    if score_edge is not None:
+        check_tensor(score_edge, "score_edge", value, edges=edges.num_edge_ids, heads=heads)
+    score = Score(Form.ADDITIVE, negative_slope, score_src, score_dst, score_edge)
+    output, weights = softmax_and_sum(edges, score, value, None, dropout if training else 0.0, return_weights)
+    return output if weights is None else (output, weights)

@@ -1,0 +1,122 @@
+"""Joins a kernel, its backward and its plain-torch twin into one differentiable operation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels.interface import Kernels
+from pyg_ext.ops.routing import is_transformed, kernels_for
+from pyg_ext.ops.structures import Structure
+
+Tensors = Sequence[Tensor | None]
+
+
+class Operation(ABC):
+    """Subclasses are frozen dataclasses of plain options. Tensors are passed to `__call__`, the main one first.
+
+    An operation without a structure gets None for `edges` and `graph`.
+    """
+
+    @abstractmethod
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        """The outputs, in plain torch."""
+
+    @abstractmethod
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        """The outputs, and what backward needs besides the inputs. Users write into outputs, so none is both."""
+
+    @abstractmethod
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        """A gradient for each input that is `needed`. With several outputs, some of `grads` may be None."""
+
+    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
+        """Positions of the inputs whose values no needed derivative depends on. They are not kept alive."""
+        return ()
+
+    def __call__(self, structure: Structure | None, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        """The outputs have the dtype of the first input."""
+        main = inputs[0]
+        assert main is not None
+        if structure is not None:
+            structure.check_device(main)
+        kernels = kernels_for(main)
+        if kernels is None:
+            edges: Any = structure and structure.listed()
+            outputs = self._widened_reference(edges, inputs)
+        else:
+            graph: Any = structure and structure.graph(kernels)
+            if main.is_cpu:
+                inputs = _widened(inputs)
+            if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+                outputs = _Fused.apply(self, kernels, graph, *inputs)
+            else:
+                outputs, _ = self.forward(kernels, graph, False, *inputs)
+        return self.narrowed(outputs, main.dtype)
+
+    def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return tuple([x if x.dtype == dtype else x.to(dtype) for x in outputs])
+
+    def _widened_reference(self, edges: EdgeList, inputs: Tensors) -> tuple[Tensor, ...]:
+        return self.reference(edges, *_widened(inputs))
+
+
+def _widened(inputs: Tensors) -> tuple[Tensor | None, ...]:
+    """Brings floating inputs to the dtype that sums are made in."""
+    main: Any = inputs[0]
+    dtype = torch.float64 if main.dtype == torch.float64 else torch.float32
+    return tuple([x if x is None or x.dtype == dtype or not x.is_floating_point() else x.to(dtype) for x in inputs])
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, kernels: Kernels, graph: Graph, *inputs: Any) -> tuple[Tensor, ...]:
+        outputs, saved = operation.forward(kernels, graph, True, *inputs)
+        unread = operation.unread(ctx.needs_input_grad[3:], *inputs)
+        ctx.call = operation, kernels, graph, len(inputs)
+        ctx.blanks = {at: (inputs[at].shape, inputs[at].dtype) for at in unread if inputs[at] is not None}
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[None if at in unread else x for at, x in enumerate(inputs)], *saved)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+        operation, kernels, graph, num_inputs = ctx.call
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        inputs, saved = tensors[:num_inputs], tensors[num_inputs:]
+        given = [grad for grad in grads if grad is not None]
+        if not given:
+            return (None,) * (3 + num_inputs)
+        # A kernel's backward can be neither differentiated nor batched.
+        if torch.is_grad_enabled() or is_transformed() or not torch._C._has_storage(given[0]):
+            inputs = list(inputs)
+            for at, (shape, dtype) in ctx.blanks.items():
+                inputs[at] = torch.zeros(shape, dtype=dtype, device=given[0].device, requires_grad=needed[at])
+            return None, None, None, *_reference_backward(operation, graph, needed, grads, inputs)
+        return None, None, None, *operation.backward(kernels, graph, needed, grads, saved, *inputs)
+
+
+def _reference_backward(
+    operation: Operation, graph: Graph | None, needed: Sequence[bool], grads: Tensors, inputs: Tensors
+) -> Tensors:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views, so that inputs that are one tensor, or come from one another, each get only their own part.
+        inputs = [x if x is None else x.view_as(x) for x in inputs]
+        edges: Any = graph and graph.listed()
+        outputs = operation._widened_reference(edges, inputs)
+    used = [(out, grad.to(out.dtype)) for out, grad in zip(outputs, grads, strict=True) if grad is not None]
+    used = [(out, grad) for out, grad in used if out.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    wanted: Any = [x for x, need in zip(inputs, needed, strict=True) if need]
+    ends, seeds = zip(*used, strict=True)
+    found = iter(torch.autograd.grad(ends, wanted, seeds, create_graph=create_graph, allow_unused=True))
+    return [next(found) if need else None for need in needed]

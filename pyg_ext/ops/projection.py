@@ -1,0 +1,60 @@
+"""The dense half of a layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels.interface import Kernels, Message
+from pyg_ext.ops.aggregation import sum_messages
+from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.routing import kernel_obstacle
+from pyg_ext.ops.sparse import entries
+from pyg_ext.ops.structures import Edges
+
+# Below this many multiplications, torch's lower overhead wins.
+_MIN_WORK = 2**23
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, faster for many rows on a CPU, and for sparse `x`. Widths are checked already."""
+    if x.layout != torch.strided:
+        index, values = entries(x)
+        edges = Edges(index, x.size(1), x.size(0), source_row=1)
+        return sum_messages(edges, Message(weight.t(), values), bias)
+    if (
+        x.is_cpu
+        and kernel_obstacle(x) is None
+        and x.dim() == 2
+        and x.size(0) * weight.numel() >= _MIN_WORK
+        and x.dtype == weight.dtype
+        and x.element_size() >= 4
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return _Linear()(None, x, weight, bias)[0]
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+@dataclass(frozen=True)
+class _Linear(Operation):
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        return (torch.nn.functional.linear(*inputs),)
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        x, weight, bias = inputs
+        return (kernels.matmul(x, weight.t(), bias),), ()
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        (x, weight, _), (grad,) = inputs, grads
+        return (
+            kernels.matmul(grad, weight) if needed[0] else None,
+            kernels.matmul(grad.t(), x) if needed[1] else None,
+            grad.sum(0) if needed[2] else None,
+        )

@@ -1,0 +1,204 @@
+"""The index arguments of a call, turned on demand into a cached `Graph` or a plain `EdgeList`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import (
+    Csr,
+    EdgeList,
+    Graph,
+    check_edge_index,
+    check_edge_range,
+    check_ids,
+    check_integers,
+    check_node_count,
+    check_ptr,
+    derive,
+)
+from pyg_ext.kernels.interface import Kernels
+from pyg_ext.ops.routing import is_transformed
+
+
+class Structure(ABC):
+    """Lives for one call of a layer or op, so the indices are looked at once however many kernels run."""
+
+    index: Tensor
+    name: str  # of the argument, for errors
+    num_edge_ids: int
+    _graph: Graph | None = None
+
+    def graph(self, kernels: Kernels) -> Graph:
+        if self._graph is None:
+            self._graph = derive(self.index, self.recipe, lambda: self._checked_build(kernels), kernels)
+        return self._graph
+
+    def listed(self) -> EdgeList:
+        self.check_if_readable()
+        return self._list()
+
+    def check_device(self, data: Tensor) -> None:
+        if self.index.device != data.device:
+            raise ValueError(
+                f"'{self.name}' is on {self.index.device}, but the features are on {data.device}; "
+                f"pass {self.name}.to('{data.device}')"
+            )
+
+    def check_if_readable(self) -> None:
+        """A traced program sees no values, and is left to the bounds checks of torch's own indexing."""
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if not (traced or self.index.is_meta or torch._C._functorch.is_batchedtensor(self.index)):
+            self._check()
+
+    def _checked_build(self, kernels: Kernels) -> Graph:
+        self._check()
+        return self._build(kernels)
+
+    @property
+    @abstractmethod
+    def recipe(self) -> Hashable:
+        """All that decides the graph, besides `index`."""
+
+    @abstractmethod
+    def _check(self) -> None: ...
+
+    @abstractmethod
+    def _build(self, kernels: Kernels) -> Graph: ...
+
+    @abstractmethod
+    def _list(self) -> EdgeList: ...
+
+
+class Edges(Structure):
+    """An `edge_index`. With `num_loops`, its own loops are left out and nodes below that number get a new one."""
+
+    name = "edge_index"
+
+    def __init__(
+        self,
+        index: Tensor,
+        num_sources: int,
+        num_targets: int,
+        num_loops: int | None = None,
+        source_row: int = 0,
+    ) -> None:
+        check_edge_index(index)
+        check_node_count(num_sources)
+        check_node_count(num_targets)
+        self.index = _plain(index)
+        self.num_sources = num_sources
+        self.num_targets = num_targets
+        self.num_loops = num_loops
+        self.source_row = source_row
+        self.num_edge_ids = index.size(1) + (num_loops or 0)
+
+    @property
+    def recipe(self) -> Hashable:
+        return self.num_sources, self.num_targets, self.num_loops, self.source_row
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The sources and targets of the input's edges."""
+        return self.index[self.source_row], self.index[1 - self.source_row]
+
+    def _check(self) -> None:
+        check_edge_range(self.index, self.num_sources, self.num_targets, self.source_row)
+
+    def _build(self, kernels: Kernels) -> Graph:
+        return kernels.build_graph(*self.ends(), self.num_sources, self.num_targets, self.num_loops)
+
+    def _list(self) -> EdgeList:
+        source, target = (end.long() for end in self.ends())
+        if self.num_loops is None:
+            ids = torch.arange(source.size(0), device=source.device)
+            return EdgeList(source, target, ids, self.num_targets, self.num_edge_ids)
+        kept = (source != target).nonzero().squeeze(1)
+        loops = torch.arange(self.num_loops, device=source.device)
+        return EdgeList(
+            torch.cat([source[kept], loops]),
+            torch.cat([target[kept], loops]),
+            torch.cat([kept, loops + source.size(0)]),
+            self.num_targets,
+            self.num_edge_ids,
+        )
+
+
+class Groups(Structure):
+    """Elements that each name their segment, in any order."""
+
+    def __init__(self, index: Tensor, length: int, num_segments: int | None, name: str = "index") -> None:
+        check_integers(index, name)
+        if index.shape != (length,):
+            raise ValueError(f"'{name}' must have shape [{length}], one value an element, but has {list(index.shape)}")
+        self.index = _plain(index)
+        self.num_edge_ids = length
+        self.name = name
+        self._num_segments = num_segments
+
+    @property
+    def recipe(self) -> Hashable:
+        return (self._num_segments,)
+
+    def _count(self) -> int:
+        if self._num_segments is not None:
+            return self._num_segments
+        return max(int(self.index.max()) + 1, 0) if self.num_edge_ids else 0
+
+    def _check(self) -> None:
+        count = self._count()
+        check_node_count(count, f"segments in '{self.name}'")
+        check_ids(self.index, count, self.name, "segments")
+
+    def _build(self, kernels: Kernels) -> Graph:
+        return Graph(kernels.group(self.index, self._count()), None, self.num_edge_ids)
+
+    def _list(self) -> EdgeList:
+        position = torch.arange(self.num_edge_ids, device=self.index.device)
+        return EdgeList(position, self.index.long(), position, self._count(), self.num_edge_ids)
+
+
+class Offsets(Structure):
+    """Consecutive segments: number `s` runs from `ptr[s]` to `ptr[s + 1]`."""
+
+    name = "ptr"
+
+    def __init__(self, ptr: Tensor, length: int) -> None:
+        check_integers(ptr, "ptr")
+        if ptr.dim() != 1 or ptr.size(0) == 0:
+            raise ValueError(f"'ptr' must have shape [segments + 1], but has {list(ptr.shape)}")
+        self.index = _plain(ptr)
+        self.num_edge_ids = length
+
+    @property
+    def recipe(self) -> Hashable:
+        return "ptr", self.num_edge_ids
+
+    def _check(self) -> None:
+        check_ptr(self.index, self.num_edge_ids)
+
+    def _build(self, kernels: Kernels) -> Graph:
+        ptr = self.index.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+        return Graph(Csr(ptr, None, None, self.num_edge_ids), None, self.num_edge_ids)
+
+    def _list(self) -> EdgeList:
+        ptr = self.index.long()
+        position = torch.arange(self.num_edge_ids, device=ptr.device)
+        target = torch.repeat_interleave(ptr.diff(), output_size=self.num_edge_ids)
+        # Reductions by offsets have no rule for torch.func.
+        offsets = None if is_transformed() else ptr
+        return EdgeList(position, target, position, ptr.size(0) - 1, self.num_edge_ids, offsets)
+
+
+def segments(index: Tensor | None, ptr: Tensor | None, length: int, count: int | None, name: str) -> Structure:
+    """`length` elements in `count` segments, by `ptr` if it is given, and otherwise by `index`, called `name`."""
+    if ptr is not None:
+        return Offsets(ptr, length)
+    if index is None:
+        raise ValueError(f"Pass '{name}' or 'ptr', to say which elements belong together")
+    return Groups(index, length, count, name)
+
+
+def _plain(index: Tensor) -> Tensor:
+    """PyG's `EdgeIndex` and `Index` wrap the tensor that owns the memory."""
+    return index if type(index) is Tensor else getattr(index, "_data", index)

@@ -1,0 +1,59 @@
+"""Shapes, graphs and comparisons that tests share."""
+
+import torch
+from hypothesis import strategies as st
+
+# Each shape compiles kernels, so tests draw from these lists. Graphs are free.
+WIDTHS = (1, 7, 16, 47, 150)
+HEAD_SHAPES = ((1, 7), (3, 5), (8, 8), (3, 50), (1, 150))  # (heads, channels)
+SMALL_SHAPE = (3, 5)  # for float64, and wherever the shape is not the point
+
+
+def random_edges(num_sources, num_edges, num_targets=None, seed=0):
+    """Directed edges with duplicates, loops, a hub at each end, and a last node that nothing touches."""
+    generator = torch.Generator().manual_seed(seed)
+    counts = (num_sources, num_sources if num_targets is None else num_targets)
+    edge_index = torch.stack([torch.randint(max(n - 1, 1), (num_edges,), generator=generator) for n in counts])
+    kind = torch.randint(10, (num_edges,), generator=generator)
+    edge_index[1, kind < 2] = 0
+    edge_index[0, kind == 2] = 0
+    edge_index[:, kind == 3] = edge_index[0, kind == 3] % max(min(counts) - 1, 1)
+    edge_index[:, kind == 4] = edge_index.roll(1, 1)[:, kind == 4]
+    return edge_index
+
+
+@st.composite
+def graphs(draw, bipartite=False):
+    """Gives `(edge_index, num_sources, num_targets)`."""
+    num_sources = draw(st.integers(1, 40))
+    num_targets = draw(st.integers(1, 40)) if bipartite else num_sources
+    num_edges = draw(st.sampled_from([0, 1, 5, 30, 300]))
+    return (
+        random_edges(num_sources, num_edges, num_targets, draw(st.integers(0, 999))),
+        num_sources,
+        num_targets,
+    )
+
+
+def with_gradients(outputs, inputs):
+    """The outputs, then the gradient of each input under fixed random weights on the outputs."""
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else [out for out in outputs if out is not None]
+    generator = torch.Generator().manual_seed(1)
+    live = [out for out in outputs if out.requires_grad]
+    seeds = [torch.randn(out.shape, generator=generator).to(out) for out in live]
+    return [*outputs, *torch.autograd.grad(live, list(inputs), seeds, materialize_grads=True)]
+
+
+def assert_agree(actual, expected, tolerance=None):
+    """Compares tensors, or lists of them, to a tolerance that follows their dtype and their largest value."""
+    if isinstance(actual, torch.Tensor):
+        actual, expected = [actual], [expected]
+    for position, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+        by_dtype = {torch.float64: 1e-10, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+        relative = tolerance or by_dtype.get(found.dtype, 0)
+        found, wanted = found.detach().cpu().double(), wanted.detach().cpu().double()
+        finite = wanted[wanted.isfinite()].abs()
+        scale = max(float(finite.max()), 1.0) if finite.numel() else 1.0
+        torch.testing.assert_close(
+            found, wanted, rtol=0, atol=relative * scale, msg=lambda text, at=position: f"tensor {at}: {text}"
+        )
