@@ -1,0 +1,38 @@
+"""Which data sets exist, and which reader serves each."""
+
+import os
+from pathlib import Path
+
+from torch_geometric.data import Data
+
+from pyg_ext.datasets import planetoid
+from pyg_ext.datasets.files import DatasetError
+
+_READERS = dict.fromkeys(planetoid.FOLDERS, planetoid.load)
+NAMES = tuple(_READERS)
+
+
+def canonical_name(name: str) -> str:
+    """The spelling in `NAMES` of a data set's name, given in any case."""
+    if name.lower() not in _READERS:
+        raise DatasetError(f"Unknown data set {name!r}: choose from {', '.join(NAMES)}")
+    return name.lower()
+
+
+def load(name: str, root: str | os.PathLike[str] | None = None) -> Data:
+    """Read a data set, downloading it from its publisher if it is missing.
+
+    Args:
+        name: One of `NAMES`, in any case.
+        root: The folder of all data sets, which may be read-only. The default is the environment
+            variable `PYG_EXT_DATA`, or else `./datasets`.
+
+    Returns:
+        A `Data` with `x`, `edge_index`, `y`, `train_mask`, `val_mask` and `test_mask`.
+
+    Raises:
+        DatasetError: The name is unknown, the download failed, or a file is not what it should be.
+    """
+    name = canonical_name(name)
+    root = root or os.environ.get("PYG_EXT_DATA") or "datasets"
+    return _READERS[name](name, Path(root).expanduser())

@@ -1,0 +1,73 @@
+"""Finding a data set's files, and downloading those that are missing."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
+
+TIMEOUT_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class DatasetError(Exception):
+    """A data set is unknown, can't be downloaded, or has a file that is not what it should be."""
+
+
+def locate(root: Path, folder: str, names: Sequence[str], url: str, check: Callable[[Path], object]) -> list[Path]:
+    """The paths of the files `names` in `root/folder`, downloading the missing ones from `url`.
+
+    Where that folder can't be written, downloads go to the user's cache folder. A download is kept only
+    if `check` raises no `DatasetError` for it, so a proxy's error page never passes for data.
+    """
+    home = root / folder
+    missing = [name for name in names if not (home / name).is_file()]
+    if not missing:
+        return [home / name for name in names]
+
+    try:
+        destination = home if _make_writable(home) else _cache_root() / folder
+        for name in missing:
+            if not (destination / name).is_file():
+                _download(f"{url}/{name}", destination / name, check)
+    except (OSError, HTTPException, DatasetError) as error:
+        if isinstance(error, HTTPError):
+            error.close()  # It is also the open response.
+        needed = ", ".join(name for name in missing if not (home / name).is_file())
+        raise DatasetError(f"The download failed ({error}). Put {needed} from {url} in {home}") from error
+    return [(destination if name in missing else home) / name for name in names]
+
+
+def _cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyg_ext" / "datasets"
+
+
+def _make_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
+def _download(url: str, path: Path, check: Callable[[Path], object]) -> None:
+    """Make `path` appear whole or not at all."""
+    log.info("Downloading %s to %s", url, path.parent)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".download-") as staging:
+        staged = Path(staging, path.name)
+        with urlopen(url, timeout=TIMEOUT_SECONDS) as response, staged.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            # Reading in blocks does not notice a connection that closes early.
+            if file.tell() < int(response.headers.get("Content-Length", 0)):
+                raise ConnectionError(f"{path.name} ended after {file.tell()} bytes")
+        try:
+            check(staged)
+        except DatasetError as error:
+            raise DatasetError(f"the server sent something other than {path.name}") from error
+        staged.replace(path)
