@@ -1,0 +1,12 @@
+"""Times pyg_ext beside its peers. `python -m experiments.benchmark --help` says how.
+
+cases      what is timed, and its targets
+inputs     the graphs and sequences
+work       what the kinds of work share; the kinds are in layers, segments and epochs
+worker     the process in which one contender runs one case; processes starts it and talks to it
+measure    the method
+report     verdicts, the results file and its tables
+
+The peers' interpreters import worker and the kinds of work. Those modules therefore need only torch,
+and import every other library where they use it.
+"""

@@ -1,0 +1,222 @@
+"""What is timed, against whom, and what it should reach."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .epochs import Epoch
+from .inputs import ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
+from .layers import Dropout, Layer
+from .segments import Attention, Softmax
+from .work import Work
+
+
+class Target(NamedTuple):
+    """The best of `peers` takes `factor` times as much as `subject`. Without peers, `factor` is a limit."""
+
+    factor: float
+    peers: tuple[str, ...] = ()
+    measure: str = "seconds"
+    subject: str = "ours"
+
+
+def faster(factor: float, *peers: str) -> Target:
+    return Target(factor, peers or ("pyg",))
+
+
+def leaner(factor: float) -> Target:
+    return Target(factor, ("pyg",), "bytes")
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    name: str
+    source: Source
+    work: Work
+    targets: tuple[Target, ...]
+    others: tuple[str, ...] = ()  # Contenders that no target names.
+
+    @property
+    def contenders(self) -> set[str]:
+        named = (name for target in self.targets for name in (target.subject, *target.peers))
+        return {*named, *self.others}
+
+    @property
+    def title(self) -> str:
+        notes = [self.work.dtype] * (self.work.dtype != "float32") + ["a new index each call"] * self.work.fresh
+        return ", ".join([self.work.title, *notes])
+
+    def variant(self, suffix: str, **changes: object) -> "Case":
+        return replace(self, name=f"{self.name}-{suffix}", work=replace(self.work, **changes))  # type: ignore[arg-type]
+
+
+GROUPS = {
+    "layers": "One layer",
+    "neighbours": "SAGE, GraphConv, GIN and LightGCN",
+    "options": "Options and odd widths",
+    "molecules": "Batches of molecules",
+    "sweep": "Small, odd and untuned cases",
+    "startup": "Compiling and starting",
+    "epochs": "An epoch with evaluation",
+    "dropout": "Dropout",
+    "softmax": "Segment softmax",
+    "attention": "Ragged attention",
+    "cuda-layers": "One layer on a GPU",
+    "cuda-softmax": "Segment softmax on a GPU",
+    "cuda-attention": "Ragged attention on a GPU",
+}
+
+GCN = Layer("GCN", 128, 128)
+GAT = Layer("GAT", 64, 8, heads=8)
+GATV2 = Layer("GATv2", 64, 8, heads=8)
+SIXTH = leaner(6)
+RIVALS = "compiled", "dgl"
+GCN_RIVALS = *RIVALS, "csr", "torch-sparse"
+
+LAYERS = [
+    Case("layers", name, source, layer, tuple(targets), RIVALS if layer.heads else GCN_RIVALS)
+    for name, source, layer, *targets in [
+        ("arxiv-gat", ARXIV, GAT, faster(18), faster(7, "dgl"), SIXTH),
+        ("arxiv-gat-wide", ARXIV, Layer("GAT", 128, 32, heads=4), faster(15), faster(6, "dgl"), SIXTH),
+        ("arxiv-gcn", ARXIV, GCN, faster(10), faster(2, *GCN_RIVALS), SIXTH),
+        ("ddi-gat", DDI, GAT, faster(80), faster(20, "dgl")),
+        ("ddi-gcn", DDI, GCN, faster(80), faster(1, "dgl")),
+        ("cora-gat", CORA, GAT, faster(3)),
+        ("cora-gcn", CORA, GCN, faster(2)),
+    ]
+]
+
+NEIGHBOURS = [
+    Case("neighbours", f"arxiv-{kind.lower()}", ARXIV, Layer(kind, 128, 128), (faster(pyg), faster(csr, "csr"), SIXTH))
+    for kind, pyg, csr in [("SAGE", 4, 1.4), ("Graph", 4, 1.4), ("GIN", 7, 2), ("LG", 20, 2)]
+]
+
+OPTIONS = [
+    Case("options", f"arxiv-{name}", ARXIV, layer, (faster(8), SIXTH))
+    for name, layer in {
+        "gat-dropout": replace(GAT, options={"dropout": 0.6}),
+        "gcn-weights": replace(GCN, weighted=True),
+        "gat-edge-features": replace(GAT, options={"edge_dim": 8}),
+        "gatv2": GATV2,
+        "gcn-7": Layer("GCN", 64, 7),
+        "gcn-47": Layer("GCN", 64, 47),
+        "gat-7": Layer("GAT", 64, 7, heads=1),
+        "gat-47": Layer("GAT", 64, 47, heads=1),
+        "gat-3x50": Layer("GAT", 64, 50, heads=3),
+        "gat-one-head": Layer("GAT", 64, 64, heads=1),
+    }.items()
+]
+
+BATCHES = [
+    Case("molecules", "molecules-gat", MOLECULES, Layer("GAT", 64, 16, heads=4, fresh=True), (faster(2),)),
+    Case("molecules", "molecules-gcn", MOLECULES, Layer("GCN", 64, 64, fresh=True), (faster(1.3),)),
+]
+
+SMALL, MEDIUM = Generated("random", 100, 500), Generated("skewed", 3_000, 20_000)
+SWEPT_GRAPHS = {
+    "5-nodes": Generated("random", 5, 8),
+    "100-nodes": SMALL,
+    "1000-nodes": Generated("random", 1_000, 4_000),
+    "20000-nodes": Generated("skewed", 20_000, 100_000),
+    "no-edges": Generated("random", 1_000),
+    "few-edges": Generated("random", 30_000, 1_000),
+    "dense": Generated("random", 200, 40_000),
+    "star": Generated("star", 10_000, 10_000),
+    "ring": Generated("ring", 10_000, 10_000),
+}
+SWEPT_LAYERS = {
+    "gcn-1": Layer("GCN", 1, 1),
+    "gcn-3": Layer("GCN", 5, 3),
+    "gcn-narrowing": Layer("GCN", 1_433, 16),
+    "gcn-widening": Layer("GCN", 16, 513),
+    "gcn-weights": Layer("GCN", 32, 32, weighted=True),
+    "gcn-cached": Layer("GCN", 32, 32, options={"cached": True}),
+    "gcn-float64": Layer("GCN", 32, 32, dtype="float64"),
+    "gcn-bfloat16": Layer("GCN", 32, 32, dtype="bfloat16"),
+    "gcn-inference": Layer("GCN", 32, 32, backward=False),
+    "gat-1x1": Layer("GAT", 1, 1, heads=1),
+    "gat-3x5": Layer("GAT", 9, 5, heads=3),
+    "gat-17x2": Layer("GAT", 32, 2, heads=17),
+    "gat-2x300": Layer("GAT", 32, 300, heads=2),
+    "gat-averaged": replace(GAT, options={"concat": False, "residual": True}),
+    "gat-edge-features": replace(GAT, options={"edge_dim": 3, "dropout": 0.5}),
+    "gat-inference": replace(GAT, backward=False),
+    "gatv2-3x5": Layer("GATv2", 9, 5, heads=3),
+    "gatv2-edge-features": replace(GATV2, options={"edge_dim": 3}),
+    "sage": Layer("SAGE", 32, 32, fresh=True),
+    "sage-max": Layer("SAGE", 32, 32, options={"aggr": "max"}),
+    "gin": Layer("GIN", 32, 32, fresh=True),
+    "lg": Layer("LG", 32, 32),
+}
+SWEEP = [
+    Case("sweep", f"sweep-{name}", graph, layer, (faster(1 / 1.1),))
+    for name, graph, layer in [
+        *(
+            (f"{layer.kind.lower()}-{name}", graph, layer)
+            for name, graph in SWEPT_GRAPHS.items()
+            for layer in (Layer("GCN", 32, 32, fresh=True), replace(GAT, fresh=True))
+        ),
+        *(
+            (f"{name}-{size}", graph, layer)
+            for name, layer in SWEPT_LAYERS.items()
+            for size, graph in {"small": SMALL, "medium": MEDIUM}.items()
+        ),
+    ]
+]
+
+# Each is a new process. They run in this order and share a kernel cache.
+STAGES = {"empty-cache": "Empty cache", "new-shape": "A new shape", "later-process": "A later process"}
+STARTUP_LIMITS = tuple(Target(limit, subject=stage) for stage, limit in zip(STAGES, (5, 5, 0.5), strict=True))
+STARTUP = [
+    Case("startup", f"startup-{layer.kind.lower()}", SWEPT_GRAPHS["20000-nodes"], layer, STARTUP_LIMITS)
+    for layer in (GCN, GAT)
+]
+
+SWAPPED = Target(4, ("pyg",), subject="layers-and-dropout")
+TRAINING = [
+    Case("epochs", "epoch-gcn", CORA, Epoch("gcn"), (faster(10), SWAPPED), ("layers-only",)),
+    Case("epochs", "epoch-gat", CORA, Epoch("gat"), (faster(10), SWAPPED), ("layers-only",)),
+    Case("dropout", "dropout-256", Generated("random", 169_343), Dropout(256), (faster(8, "torch"),)),
+]
+
+BY_INDEX, ATTENDERS = ("pyg", "torch-scatter"), ("scatter", "sdpa", "matmul")
+BY_PTR = *BY_INDEX, "pyg-ptr"
+SHORT, LONG = Sequences(4_096, 5, 24), Sequences(512, 1, 5_000, log_normal=True)
+SEGMENTS = [
+    variant
+    for case in [
+        Case("softmax", "softmax-8", ARXIV, Softmax(8), (faster(8, *BY_PTR),), ("pyg-lib",)),
+        Case("softmax", "softmax-1", ARXIV, Softmax(1), (faster(4, *BY_PTR),), ("pyg-lib",)),
+        Case("softmax", "softmax-8-unsorted", ARXIV, Softmax(8, ordered=False), (faster(3, *BY_INDEX),)),
+        Case("softmax", "softmax-1-unsorted", ARXIV, Softmax(1, ordered=False), (faster(3, *BY_INDEX),)),
+        Case("attention", "attention-short", SHORT, Attention(8), (faster(3, *ATTENDERS),)),
+        Case("attention", "attention-long", LONG, Attention(64), (faster(8, *ATTENDERS),)),
+        Case("attention", "attention-few", Sequences(8, 5, 14), Attention(8), (faster(1, "matmul"),), ATTENDERS),
+    ]
+    for variant in (case, case.variant("fresh", fresh=True))
+]
+
+# A kernel is worth having only if it beats our own route in plain torch.
+WORTHWHILE = faster(1, "messages")
+ATTENTION_TARGETS = faster(4), faster(2, "compiled"), leaner(5), WORTHWHILE
+CUDA = [
+    case.variant(dtype, device="cuda", dtype=dtype)
+    for case in [
+        *(
+            Case("cuda-layers", f"cuda-{name}-{layer.kind.lower()}", graph, layer, targets, ("compiled",))
+            for name, graph in {"arxiv": ARXIV, "large": Generated("skewed", 500_000, 10_000_000)}.items()
+            for layer, targets in [
+                (GCN, (faster(3), faster(1, "cusparse"), WORTHWHILE)),
+                (GAT, ATTENTION_TARGETS),
+                (GATV2, ATTENTION_TARGETS),
+            ]
+        ),
+        Case("cuda-softmax", "cuda-softmax-8", ARXIV, Softmax(8), (WORTHWHILE,), ("pyg", "pyg-ptr")),
+        Case("cuda-softmax", "cuda-softmax-8-unsorted", ARXIV, Softmax(8, ordered=False), (WORTHWHILE,), ("pyg",)),
+        Case("cuda-attention", "cuda-attention-short", SHORT, Attention(8), (WORTHWHILE,), ATTENDERS),
+        Case("cuda-attention", "cuda-attention-long", LONG, Attention(64), (WORTHWHILE,), ATTENDERS),
+    ]
+    for dtype in ("float32", "bfloat16")
+]
+
+CASES = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *SEGMENTS, *CUDA]

@@ -1,0 +1,140 @@
+"""The graphs and sequences that cases run on. Features are random, except in the Cora epochs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch_geometric.utils import to_undirected
+
+from pyg_ext.datasets import load
+
+from .work import Sample
+
+OGB = "https://snap.stanford.edu/ogb/data"
+
+
+@dataclass(frozen=True)
+class Generated:
+    shape: str
+    nodes: int
+    edges: int = 0
+
+    @property
+    def title(self) -> str:
+        return f"{self.shape}, {self.nodes:,} nodes, {self.edges:,} edges"
+
+    def samples(self, root: Path) -> list[Sample]:
+        source, target = torch.rand(2, self.edges, generator=torch.Generator().manual_seed(0))
+        if self.shape == "skewed":  # Degrees follow a power law at both ends.
+            source, target = source**2, target**2
+        edges = (torch.stack([source, target]).double() * self.nodes).long()
+        if self.shape == "skewed":  # Or else the hubs would be neighbours in memory.
+            edges = torch.randperm(self.nodes, generator=torch.Generator().manual_seed(1))[edges]
+        elif self.shape == "star":
+            edges[1] = 0
+        elif self.shape == "ring":
+            edges = (torch.arange(self.edges) + torch.tensor([[0], [1]])) % self.nodes
+        return [{"edge_index": edges, "nodes": self.nodes}]
+
+    def tiny(self) -> "Generated":
+        return replace(self, nodes=min(self.nodes, 300), edges=min(self.edges, 2_000))
+
+
+@dataclass(frozen=True)
+class Sequences:
+    count: int
+    shortest: int
+    longest: int
+    log_normal: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.count:,} sequences of {self.shortest} to {self.longest:,}" + ", log-normal" * self.log_normal
+
+    def samples(self, root: Path) -> list[Sample]:
+        random = np.random.default_rng(0)
+        if self.log_normal:
+            lengths = random.lognormal(4.5, 1.3, self.count).astype(np.int64)
+        else:
+            lengths = random.integers(self.shortest, self.longest + 1, self.count)
+        lengths[0] = self.longest
+        return [{"lengths": torch.from_numpy(lengths.clip(self.shortest, self.longest))}]
+
+    def tiny(self) -> "Sequences":
+        return replace(self, count=min(self.count, 16), longest=min(self.longest, 100))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    title: str
+    samples: Callable[[Path], list[Sample]]
+
+    def tiny(self) -> "Dataset":
+        return Dataset(f"a stand-in for {self.title}", stand_in)
+
+
+Source = Generated | Sequences | Dataset
+
+
+def stand_in(root: Path) -> list[Sample]:
+    """An undirected graph whose labels are easy to learn, with all that any real set has."""
+    nodes, classes = 300, 3
+    edges = Generated("skewed", nodes, 3_000).samples(root)[0]["edge_index"]
+    y = torch.arange(nodes) % classes
+    edges = edges[:, (y[edges[0]] == y[edges[1]]) & (edges[0] != edges[1])]
+    masks = {f"{name}_mask": torch.arange(nodes) // 100 == i for i, name in enumerate(["train", "val", "test"])}
+    return [undirected(edges.numpy(), nodes) | masks | {"x": torch.eye(classes, 64)[y], "y": y}]
+
+
+def undirected(edges: np.ndarray, nodes: int) -> Sample:
+    return {"edge_index": to_undirected(torch.from_numpy(edges).long(), num_nodes=nodes), "nodes": nodes}
+
+
+def ogb_table(root: Path, name: str, table: str, rows: int | None = None) -> np.ndarray:
+    path = root / name / "raw" / f"{table}.csv.gz"
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing. {OGB}/{ARCHIVES[name]} holds it, as raw/{path.name}.")
+    return np.loadtxt(path, np.int64, delimiter=",", max_rows=rows, ndmin=1)
+
+
+ARCHIVES = {
+    "ogbn_arxiv": "nodeproppred/arxiv.zip",
+    "ogbl_ddi": "linkproppred/ddi.zip",
+    "ogbg_molhiv": "graphproppred/csv_mol_download/hiv.zip",
+}
+
+
+def ogb_graph(root: Path, name: str) -> list[Sample]:
+    return [undirected(ogb_table(root, name, "edge").T, int(ogb_table(root, name, "num-node-list")[0]))]
+
+
+def arxiv(root: Path) -> list[Sample]:
+    topology = root / "other" / "arxiv_topology.npz"
+    if not topology.exists():
+        return ogb_graph(root, "ogbn_arxiv")
+    with np.load(topology) as arrays:
+        return [undirected(arrays["edge_index"], len(arrays["label"]))]
+
+
+def molecules(root: Path, batches: int = 100, size: int = 32) -> list[Sample]:
+    atoms, bonds = (
+        ogb_table(root, "ogbg_molhiv", f"num-{part}-list", batches * size).reshape(batches, size)
+        for part in ("node", "edge")
+    )
+    edges = ogb_table(root, "ogbg_molhiv", "edge", bonds.sum())
+    edges += (atoms.cumsum(1) - atoms).repeat(bonds.ravel())[:, None]
+    parts = np.split(edges, bonds.sum(1).cumsum()[:-1])
+    return [undirected(part.T, int(nodes)) for part, nodes in zip(parts, atoms.sum(1), strict=True)]
+
+
+def cora(root: Path) -> list[Sample]:
+    data = load("cora", root)
+    return [data.to_dict() | {"nodes": data.num_nodes}]
+
+
+ARXIV = Dataset("arxiv", arxiv)
+DDI = Dataset("ddi", lambda root: ogb_graph(root, "ogbl_ddi"))
+CORA = Dataset("Cora", cora)
+MOLECULES = Dataset("32 molecules", molecules)

@@ -1,0 +1,124 @@
+"""Verdicts, the results file, and its Markdown tables."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .cases import CASES, GROUPS, STAGES, Case, Target
+from .measure import Figures
+from .work import CONTENDERS
+
+FORMAT = 1
+TITLES = {name: contender.title for name, contender in CONTENDERS.items()} | STAGES
+Record = dict[str, Any]
+
+
+def verdict(target: Target, figures: Figures) -> Record:
+    """A target counts as missed unless all whom it names were measured, and our outputs were right."""
+    record = target._asdict() | {"value": None, "met": False}
+    names = target.subject, *target.peers
+    if absent := [TITLES[name] for name in names if target.measure not in figures.get(name, {})]:
+        return record | {"reason": f"not measured: {', '.join(absent)}"}
+    ours, *theirs = (figures[name][target.measure] for name in names)
+    if not theirs:
+        return record | {"value": ours, "met": ours <= target.factor}
+    if not figures[target.subject].get("equal"):
+        return record | {"reason": "outputs not equal"}
+    ratio = min(theirs) / max(ours, 1 if target.measure == "bytes" else 0)
+    return record | {"value": ratio, "met": ratio >= target.factor}
+
+
+def row(case: Case, figures: Figures, run: str) -> Record:
+    targets = [verdict(target, figures) for target in case.targets]
+    about = {"group": case.group, "input": case.source.title, "work": case.title, "run": run}
+    return about | {"contenders": figures, "targets": targets, "met": all(each["met"] for each in targets)}
+
+
+def read(file: Path) -> Record:
+    results = json.loads(file.read_text("utf-8"))
+    if not isinstance(results, dict) or results.get("format") != FORMAT or "cases" not in results:
+        raise ValueError(f"it is not a benchmark's results file of format {FORMAT}")
+    return results
+
+
+def update(file: Path, name: str, measured: Record, run: Record) -> None:
+    """Replaces one case whole, since only figures from one run may be compared."""
+    old = read(file) if file.exists() else {"runs": {}, "cases": {}}
+    rows = old["cases"] | {name: measured}
+    rows = {case.name: rows[case.name] for case in CASES if case.name in rows} | rows
+    runs = old["runs"] | {measured["run"]: run}
+    results = {"format": FORMAT, "runs": {each["run"]: runs[each["run"]] for each in rows.values()}, "cases": rows}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f"{file.name}.part")
+    draft.write_text(json.dumps(results, indent=1, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+    draft.replace(file)
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def figure(figures: Record, measure: str) -> str:
+    if measure not in figures:
+        return figures.get("status", "") if figures.get("status") != "ok" else ""
+    value = number(figures[measure] * {"seconds": 1e3, "bytes": 1e-6}[measure])
+    return value if figures.get("equal", True) else f"{value} (off by {figures['error']:.1%})"
+
+
+def outcome(target: Record) -> str:
+    word, value, factor = "met" if target["met"] else "**missed**", target["value"], target["factor"]
+    subject = "" if target["subject"] == "ours" else f"{TITLES[target['subject']]}: "
+    peers = [TITLES[name] for name in target["peers"]]
+    if not peers:
+        return f"{subject}at most {number(factor * 1e3)}, {word}"
+    against = peers[0] if len(peers) == 1 else f"the best of {' / '.join(peers)}"
+    found = target["reason"] if value is None else f"{number(value)}×"
+    return f"{subject}{found} against {against} (target {factor:.2g}×, {word})"
+
+
+def summary(name: str, measured: Record) -> str:
+    """One case, for the terminal."""
+    lines = [f"{name}: {measured['input']}; {measured['work']}"]
+    for contender, figures in measured["contenders"].items():
+        if figures["status"] == "ok":
+            found = f"{figure(figures, 'seconds')} ms"
+            found += f", {number(figures['bytes'] / 1e6)} MB" if "bytes" in figures else ""
+        else:
+            found = f"{figures['status']}: {figures['reason']}"
+        lines.append(f"  {TITLES[contender]:32}{found}")
+    for target in measured["targets"]:
+        lines.append(f"  {'memory' if target['measure'] == 'bytes' else 'time'}: {outcome(target).replace('*', '')}")
+    return "\n".join(lines)
+
+
+def table(rows: list[Record], measure: str) -> list[str]:
+    names = [name for name in TITLES if any(name in each["contenders"] for each in rows)]
+    lines = [["Input", "Work", *(TITLES[name] for name in names), "Result"]]
+    lines.append(["---", "---", *["---:"] * len(names), "---"])
+    for each in rows:
+        figures = (figure(each["contenders"].get(name, {}), measure) for name in names)
+        outcomes = "<br>".join(outcome(target) for target in each["targets"] if target["measure"] == measure)
+        lines.append([each["input"], each["work"], *figures, outcomes])
+    return [f"| {' | '.join(cells)} |" for cells in lines]
+
+
+def setup(run: Record) -> str:
+    versions = [
+        f"{TITLES[name]}: " + ", ".join(f"{package} {version}" for package, version in found.items())
+        for name, found in sorted(run["versions"].items(), key=lambda item: item[0] != "ours")
+    ]
+    route = "" if run["backend"] == "auto" else f', `backend("{run["backend"]}")`'
+    return f"- {run['hardware']}; threads: {run['threads']}{route}. {'. '.join(versions)}."
+
+
+def markdown(results: Record) -> str:
+    rows = list(results["cases"].values())
+    targets = [target["met"] for each in rows for target in each["targets"]]
+    lines = [f"{sum(targets)} of {len(targets)} targets are met. Measured on:", ""]
+    lines += dict.fromkeys(setup(run) for run in results["runs"].values())
+    for group, title in GROUPS.items():
+        if members := [each for each in rows if each["group"] == group]:
+            lines += ["", f"## {title}", "", "Time, in ms:", "", *table(members, "seconds")]
+        if weighed := [each for each in members if any("bytes" in of for of in each["contenders"].values())]:
+            lines += ["", "Peak extra memory, in MB:", "", *table(weighed, "bytes")]
+    return "\n".join(lines)

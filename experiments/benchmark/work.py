@@ -1,0 +1,87 @@
+"""What every kind of work shares: who takes part, on what numbers, and what gets timed."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Sample = dict[str, Any]  # One graph or batch of sequences, as inputs.py makes it.
+
+
+class Contender(NamedTuple):
+    title: str
+    ours: bool = False
+    package: str | None = None  # Without this optional package, the contender is skipped.
+    python: str | None = None  # Which --NAME-python option may name an interpreter that has it.
+    compiles: bool = False
+    edge_tensors: bool = False  # It builds tensors of size edges × width.
+
+
+CONTENDERS = {
+    "ours": Contender("Ours", ours=True, compiles=True),
+    "messages": Contender("Ours, by messages", ours=True, edge_tensors=True),
+    "layers-and-dropout": Contender("Script, our layers and dropout", ours=True),
+    "layers-only": Contender("Script, our layers", ours=True),
+    "pyg": Contender("PyG", edge_tensors=True),
+    "compiled": Contender("PyG compiled", compiles=True, edge_tensors=True),
+    "csr": Contender("PyG on CSR"),
+    "torch-sparse": Contender("torch-sparse", package="torch_sparse", python="sparse"),
+    "dgl": Contender("DGL", package="dgl", python="dgl"),
+    "cusparse": Contender("Cached cuSPARSE"),
+    "pyg-ptr": Contender("PyG by ptr"),
+    "pyg-lib": Contender("pyg-lib", package="pyg_lib", python="sparse"),
+    "torch-scatter": Contender("torch-scatter", package="torch_scatter"),
+    "scatter": Contender("Scatter"),
+    "sdpa": Contender("Padded SDPA"),
+    "matmul": Contender("Padded matmul"),
+    "torch": Contender("torch"),
+}
+
+
+class Job(NamedTuple):
+    """One contender, ready to run. `step` is timed; making its `arguments` is not."""
+
+    step: Callable[..., Any]
+    arguments: Callable[[], tuple[Any, ...]] = tuple
+    outputs: Callable[[], Sequence[Tensor]] | None = None  # What to compare, if not what a step returns.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    device: str = "cpu"
+    dtype: str = "float32"
+    fresh: bool = False  # Each call gets an index tensor that no call has seen.
+
+    @property
+    def title(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def tolerance(self) -> float:
+        """The largest relative error, in the Euclidean norm, at which two outputs count as equal."""
+        return 5e-2 if self.dtype == "bfloat16" else 1e-3
+
+    def edge_tensor_bytes(self, samples: list[Sample]) -> int:
+        return 0
+
+    def tensors(self, sample: Sample) -> Sample:
+        """The sample with the features that a user would already hold: not counted as extra memory."""
+        return sample
+
+    def job(self, contender: str, samples: list[Sample]) -> Job:
+        raise NotImplementedError
+
+    def noise(self, name: str, *shape: int) -> Tensor:
+        """Normal draws that depend on the name and shape alone, so that all processes get the same."""
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        return torch.randn(shape, generator=generator, device=self.device).to(getattr(torch, self.dtype))
+
+    def renewed(self, index: Any) -> Any:
+        return index.clone() if self.fresh else index
+
+
+def with_gradients(out: Tensor, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+    return [out, *torch.autograd.grad(out, inputs, upstream)]

@@ -1,0 +1,183 @@
+"""The process in which one contender runs one case.
+
+Run as a module, this imports torch and PyG once, and forks a worker for each socket that it is sent.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import platform
+import re
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+from dataclasses import replace
+from importlib import import_module, metadata, util
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .work import CONTENDERS, Job, Sample, Work
+
+PACKAGES = "torch", "torch-geometric", "numba", "triton", "torch-scatter", "torch-sparse", "pyg-lib", "dgl"
+
+
+class Absent(Exception):
+    """The contender is not installed."""
+
+
+class Runner:
+    """Its public methods are the requests that a worker answers, `load` first."""
+
+    def load(self, work: Work, contender: str, file: Path, threads: int, backend: str) -> dict[str, str]:
+        """Makes the inputs, and says which versions and GPU it has."""
+        package = CONTENDERS[contender].package
+        if package and not util.find_spec(package):
+            raise Absent(f"{package} is not installed")
+        torch.set_num_threads(threads)
+        self.work, self.contender, self.file = work, contender, file
+        self.on_gpu = work.device == "cuda"
+        self.samples = self._samples(work)
+        self.context = contextlib.ExitStack()
+        route = {"messages": "messages", "ours": backend}.get(contender, "auto")
+        if route != "auto":
+            self.context.enter_context(import_module("pyg_ext").backend(route))
+        found = {"python": platform.python_version()}
+        for name in PACKAGES:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                found[name] = metadata.version(name)
+        return found | ({"gpu": torch.cuda.get_device_name()} if self.on_gpu else {})
+
+    def warm_up(self, file: Path) -> None:
+        """Saves the outputs of the first call, for comparison."""
+        self.job = self.work.job(self.contender, self.samples)
+        save_outputs(self.job, file)
+        if self.job.outputs:
+            self._time()
+
+    def save_exact(self, file: Path) -> None:
+        """Saves the outputs in float32: stock sums in half precision are too far off to judge others by."""
+        work = replace(self.work, dtype="float32")
+        save_outputs(work.job(self.contender, self._samples(work)), file)
+
+    def turn(self, seconds: float) -> list[float]:
+        """The times of as many calls as fill `seconds`."""
+        if self.on_gpu:
+            self._time()  # Takes back the memory that was left to the others.
+        end = time.perf_counter() + seconds
+        times = [self._time()]
+        while time.perf_counter() < end:
+            times.append(self._time())
+        return times
+
+    def first_call(self, cache: Path) -> float:
+        """Seconds from before `import pyg_ext` to the end of the first call, with this kernel cache."""
+        os.environ["NUMBA_CACHE_DIR"] = str(cache)
+        start = time.perf_counter()
+        self.job = self.work.job(self.contender, self.samples)
+        self._time()
+        return time.perf_counter() - start
+
+    def extra_memory(self) -> int:
+        """Peak bytes, beyond the inputs, of a call on a graph not seen before: its structure counts."""
+        del self.job, self.samples
+        samples = self._samples(self.work)
+        gc.collect()
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+        else:
+            ctypes.CDLL(None).malloc_trim(0)  # Or else memory freed earlier is reused unseen.
+            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            before = peak_resident_bytes()
+        self.job = self.work.job(self.contender, samples)
+        self._time()
+        return (torch.cuda.max_memory_allocated() if self.on_gpu else peak_resident_bytes()) - before
+
+    def _samples(self, work: Work) -> list[Sample]:
+        return [work.tensors(sample) for sample in torch.load(self.file, work.device, weights_only=True)]
+
+    def _time(self) -> float:
+        arguments = self.job.arguments()
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        self.job.step(*arguments)
+        if self.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+
+def save_outputs(job: Job, file: Path) -> None:
+    outputs = job.outputs() if job.outputs else job.step(*job.arguments())
+    torch.save([projected(output.detach()) for output in outputs], file)
+
+
+def projected(output: Tensor) -> Tensor:
+    """Wide rows as four random mixtures of their entries: small to store, yet every entry counts."""
+    output = output.float()
+    if output.dim() > 1 and output.size(-1) > 4:
+        mixtures = torch.randn(output.size(-1), 4, generator=torch.Generator().manual_seed(0))
+        output = output @ mixtures.to(output.device)
+    return output.cpu()
+
+
+def peak_resident_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def make_room() -> None:
+    """Leaves the machine to the next contender. OpenMP's idle threads spin for up to 200 ms."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
+
+
+def serve(connection: Connection) -> None:
+    runner = Runner()
+    connection.send(("ok", os.getpid()))
+    while True:
+        request, arguments = connection.recv()
+        reply: tuple[str, Any]
+        try:
+            reply = "ok", getattr(runner, request)(*arguments)
+            make_room()
+        except Absent as error:
+            reply = "absent", str(error)
+        except Exception as error:
+            traceback.print_exc()
+            status = "out of memory" if isinstance(error, torch.cuda.OutOfMemoryError) else "failed"
+            reply = status, f"{type(error).__name__}: {error}".splitlines()[0]
+        connection.send(reply)
+
+
+def fork_workers(requests: socket.socket) -> None:
+    warnings.filterwarnings("ignore", "Sparse .*", UserWarning)
+    if util.find_spec("torch_geometric"):
+        import_module("torch_geometric")
+    gc.freeze()  # Or else each worker's first collection copies every page that it shares.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sockets := socket.recv_fds(requests, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                requests.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                serve(Connection(sockets[0]))
+            finally:
+                os._exit(0)
+        os.close(sockets[0])
+
+
+if __name__ == "__main__":
+    fork_workers(socket.socket(fileno=int(sys.argv[1])))
