@@ -72,8 +72,9 @@ def outcome(target: Record) -> str:
     if not peers:
         return f"{subject}at most {number(factor * 1e3)}, {word}"
     against = peers[0] if len(peers) == 1 else f"the best of {' / '.join(peers)}"
-    found = target["reason"] if value is None else f"{number(value)}×"
-    return f"{subject}{found} against {against} (target {factor:.2g}×, {word})"
+    if value is None:
+        return f"{subject}target {factor:.2g}× against {against} ({word}; {target['reason']})"
+    return f"{subject}{number(value)}× against {against} (target {factor:.2g}×, {word})"
 
 
 def summary(name: str, measured: Record) -> str:

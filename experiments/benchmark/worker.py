@@ -136,7 +136,7 @@ def peak_resident_bytes() -> int:
 def make_room() -> None:
     """Leaves the machine to the next contender. OpenMP's idle threads spin for up to 200 ms."""
     if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+        return torch.cuda.empty_cache()
     for _ in range(100):
         used = time.process_time()
         time.sleep(0.01)
