@@ -1,14 +1,15 @@
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
-# Seeded and quick. The first example of a shape compiles kernels, so there is no deadline.
+# Seeded and quick. The first example of a shape compiles kernels, so there is no deadline, and no shrinking.
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
     max_examples=40,
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

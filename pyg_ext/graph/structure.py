@@ -33,7 +33,7 @@ class Csr:
     ptr: Tensor  # int64: row r owns the entries from ptr[r] to ptr[r + 1]
     neighbor: Tensor | None  # each entry's other end; None if that is the entry's own position
     edge: Tensor | None  # each entry's edge id; None likewise
-    num_entries: int
+    num_entries: int  # the two arrays may be longer
     plans: dict[Any, Any] = field(default_factory=dict)  # how a back end shares out the rows
 
     @property
@@ -59,6 +59,8 @@ class Graph:
     def listed(self) -> EdgeList:
         rows = self.by_target
         position = torch.arange(rows.num_entries, device=rows.ptr.device)
-        source, ids = (position if part is None else part.long() for part in (rows.neighbor, rows.edge))
+        source, ids = (
+            position if part is None else part[: rows.num_entries].long() for part in (rows.neighbor, rows.edge)
+        )
         target = torch.repeat_interleave(rows.ptr.diff(), output_size=rows.num_entries)
         return EdgeList(source, target, ids, rows.num_rows, self.num_edge_ids)

@@ -78,8 +78,6 @@ def kernel_obstacle(data: Tensor) -> str | None:
         return f"the kernels take floating-point tensors, not {data.dtype}"
     if not data.is_cpu and not (data.is_cuda and _has_triton()):
         return f"the kernels need a CPU, or CUDA with Triton, and the data is on {data.device}"
-    if data.is_cpu and not __import__("os").environ.get("CPU_KERNELS"):
-        return "the CPU kernels are not in yet"
     return None
 
 

@@ -1,0 +1,101 @@
+"""Builds a CSR by counting sort, and tells whether its indices have changed since."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from pyg_ext.graph import Csr, Graph
+from pyg_ext.kernels.cpu.jit import inline, kernel
+from pyg_ext.kernels.cpu.layout import empty, pointer
+from pyg_ext.kernels.cpu.threads import count_parts
+
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
+_KEEP_LOOPS = -1
+
+
+def fingerprint(index: Tensor) -> int:
+    """A hash of the contents, since writes through NumPy or `.data` leave no other trace."""
+    index = index.contiguous()
+    # Not `.numpy()`, which would forbid resizing the user's tensor for good.
+    return xxhash.xxh3_64_intdigest(_memory_view(index.data_ptr(), index.nbytes, _READ_ONLY)) if index.nbytes else 0
+
+
+def unchanged(index: Tensor, known: int) -> bool:
+    return fingerprint(index) == known
+
+
+class _Sort(NamedTuple):
+    key: Any
+    other: Any
+    num_rows: int
+    ptr: Any
+    neighbor: Any
+    edge: Any
+
+
+def build_graph(source: Tensor, target: Tensor, num_sources: int, num_targets: int, num_loops: int | None) -> Graph:
+    num_edges = source.size(0)
+    num_ids = num_edges + (num_loops or 0)
+    ends = _pointer_to_ids(source), _pointer_to_ids(target)
+    arrays = [_allocate(count, num_ids) for count in (num_targets, num_sources)]
+    by_target = _Sort(ends[1], ends[0], num_targets, *map(pointer, arrays[0]))
+    by_source = _Sort(ends[0], ends[1], num_sources, *map(pointer, arrays[1]))
+    parts = min(count_parts(8 * num_ids), 2)
+    _sort_both_ways(parts, parts, by_target, by_source, num_edges, _KEEP_LOOPS if num_loops is None else num_loops)
+    num_entries = int(arrays[0][0][-1])
+    return Graph(Csr(*arrays[0], num_entries), Csr(*arrays[1], num_entries), num_ids)
+
+
+def group(index: Tensor, num_rows: int) -> Csr:
+    length, ids = index.size(0), _pointer_to_ids(index)
+    ptr, _, order = _allocate(num_rows, length)
+    # The neighbour is written first, and the position then takes its place.
+    _sort_one_way(1, _Sort(ids, ids, num_rows, pointer(ptr), pointer(order), pointer(order)), length)
+    return Csr(ptr, order, order, length)
+
+
+def _pointer_to_ids(ids: Tensor) -> list[Any]:
+    return pointer(ids if ids.element_size() >= 4 else ids.int())
+
+
+def _allocate(num_rows: int, num_ids: int) -> tuple[Tensor, Tensor, Tensor]:
+    id_type = torch.int32 if num_ids < 2**31 else torch.int64
+    return empty(torch.int64, num_rows + 1), empty(torch.int32, num_ids), empty(id_type, num_ids)
+
+
+@kernel
+def _sort_both_ways(part: int, parts: int, first: _Sort, second: _Sort, num_edges: int, num_loops: int) -> None:
+    for direction in range(part, 2, parts):
+        _sort(second if direction else first, num_edges, num_loops)
+
+
+@kernel
+def _sort_one_way(part: int, sort: _Sort, num_edges: int) -> None:
+    _sort(sort, num_edges, _KEEP_LOOPS)
+
+
+@inline
+def _sort(sort: _Sort, num_edges: int, num_loops: int) -> None:
+    key, other, ptr = sort.key, sort.other, sort.ptr
+    ptr[0] = 0
+    for row in range(sort.num_rows):
+        ptr[row + 1] = row < num_loops
+    for edge in range(num_edges):
+        ptr[key[edge] + 1] += num_loops == _KEEP_LOOPS or key[edge] != other[edge]
+    # ptr[row + 1] becomes the row's cursor, which ends where the next row starts.
+    total = 0
+    for row in range(sort.num_rows):
+        ptr[row + 1], total = total, total + ptr[row + 1]
+    for edge in range(num_edges + max(num_loops, 0)):
+        row, neighbor = (key[edge], other[edge]) if edge < num_edges else (edge - num_edges, edge - num_edges)
+        if row != neighbor or num_loops == _KEEP_LOOPS or edge >= num_edges:
+            entry = ptr[row + 1]
+            ptr[row + 1] = entry + 1
+            sort.neighbor[entry] = neighbor
+            sort.edge[entry] = edge

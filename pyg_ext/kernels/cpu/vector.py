@@ -1,0 +1,219 @@
+"""Explicit vectors for Numba kernels, in target-neutral LLVM.
+
+A `Vector` holds a few channels of each of a few heads. Arithmetic broadcasts: a number goes to every lane, and a
+vector of one channel goes to every channel of its head.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from pyg_ext.kernels.interface import HASH_COLUMN_STEP, HASH_MULTIPLIERS
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+# Fused multiply-add only. Full fast-math would assume that nothing is infinite or NaN.
+_CONTRACT = ("contract",)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, heads: int, channels: int) -> None:
+        self.dtype, self.heads, self.channels = dtype, heads, channels
+        self.lanes = heads * channels
+        super().__init__(f"Vector({dtype}, {heads}, {channels})")
+
+    @property
+    def llvm(self) -> Any:
+        element = {types.float32: ir.FloatType(), types.float64: ir.DoubleType(), types.boolean: ir.IntType(1)}
+        return ir.VectorType(element[self.dtype], self.lanes)
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def shuffle(builder: Any, first: Any, lanes: Iterable[int], second: Any = None) -> Any:
+    picked = list(lanes)
+    order = ir.Constant(ir.VectorType(INT32, len(picked)), picked)
+    return builder.shuffle_vector(first, first if second is None else second, order)
+
+
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, INT32(0))
+    return shuffle(builder, single, [0] * lanes)
+
+
+def iota(lanes: int) -> Any:
+    return ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def mangled(vector: Any) -> str:
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+def fold(builder: Any, value: Any, groups: int) -> Any:
+    """Adds the upper half of each of `groups` equal runs of lanes to its lower half."""
+    run = value.type.count // groups
+    lower = [group * run + lane for group in range(groups) for lane in range(run // 2)]
+    upper = [lane + run // 2 for lane in lower]
+    return builder.fadd(shuffle(builder, value, lower), shuffle(builder, value, upper))
+
+
+def _filled(vector: Any, number: float) -> Any:
+    return ir.Constant(vector, [ir.Constant(vector.element, number)] * vector.count)
+
+
+def _common(*operands: Any) -> Vector | None:
+    vectors = [operand for operand in operands if isinstance(operand, Vector)]
+    if not vectors:
+        return None
+    dtype = next((vector.dtype for vector in vectors if vector.dtype != types.boolean), types.boolean)
+    return Vector(dtype, max(vector.heads for vector in vectors), max(vector.channels for vector in vectors))
+
+
+def _broadcast(context: Any, builder: Any, operands: Any, values: Any) -> list[Any]:
+    common: Any = _common(*operands)
+
+    def widen(operand: Any, value: Any) -> Any:
+        if not isinstance(operand, Vector):
+            return splat(builder, context.cast(builder, value, operand, common.dtype), common.lanes)
+        repeats = common.lanes // operand.lanes
+        return value if repeats == 1 else shuffle(builder, value, (lane // repeats for lane in range(common.lanes)))
+
+    return [widen(operand, value) for operand, value in zip(operands, values, strict=True)]
+
+
+def _define_operator(operation: Any, emit: Callable[..., Any], compares: bool = False) -> None:
+    @type_callable(operation)
+    def _type(context: Any) -> Any:
+        def result(left: Any, right: Any) -> Vector | None:
+            common = _common(left, right)
+            return Vector(types.boolean, common.heads, common.channels) if common and compares else common
+
+        return result
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, *_broadcast(context, builder, signature.args, values))
+
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(operation, *operands)(lower)
+
+
+for _operations, _instruction in (
+    ((operator.add, operator.iadd), "fadd"),
+    ((operator.sub, operator.isub), "fsub"),
+    ((operator.mul, operator.imul), "fmul"),
+    ((operator.truediv,), "fdiv"),
+):
+    for _operation in _operations:
+        _define_operator(
+            _operation, lambda builder, a, b, name=_instruction: getattr(builder, name)(a, b, "", _CONTRACT)
+        )
+for _operation, _sign in ((operator.gt, ">"), (operator.lt, "<"), (operator.eq, "==")):
+    _define_operator(_operation, lambda builder, a, b, sign=_sign: builder.fcmp_ordered(sign, a, b), compares=True)
+
+
+@intrinsic
+def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(*_broadcast(context, builder, signature.args, values))
+
+    common: Any = _common(condition, chosen, otherwise)
+    return common(condition, chosen, otherwise), emit
+
+
+@intrinsic
+def head_sums(typing: Any, vector: Any) -> Any:
+    """Each head's sum over its channels."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (value,) = values
+        while value.type.count > vector.heads:
+            value = fold(builder, value, vector.heads)
+        return value
+
+    return Vector(vector.dtype, vector.heads, 1)(vector), emit
+
+
+@intrinsic
+def log(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return call_llvm(builder, f"llvm.log.{mangled(vector.llvm)}", vector.llvm, *values)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def exp(typing: Any, vector: Any) -> Any:
+    """For arguments up to about 0: `2**k * exp(r)` with `|r| <= log(2) / 2`, and a Taylor polynomial for `exp(r)`."""
+    single = vector.dtype == types.float32
+    # Results below exp(floor) are 0, well before their products turn subnormal and slow.
+    mantissa_bits, exponent_bias, degree, floor = (23, 127, 7, -70.0) if single else (52, 1023, 13, -650.0)
+    log2_high, log2_low = (0.693359375, -2.12194440e-4) if single else (0.6931471803691238, 1.9082149292705877e-10)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (x,) = values
+        integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
+
+        def multiply_add(a: Any, b: Any, c: Any) -> Any:
+            operands = (_filled(x.type, v) if isinstance(v, float) else v for v in (a, b, c))
+            return call_llvm(builder, f"llvm.fmuladd.{mangled(x.type)}", x.type, *operands)
+
+        # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+        rounder = 1.5 * 2**mantissa_bits + exponent_bias
+        rounded = multiply_add(x, 1 / math.log(2), rounder)
+        k = builder.fsub(rounded, _filled(x.type, rounder))
+        r = multiply_add(k, -log2_low, multiply_add(k, -log2_high, x))
+        series: Any = 1 / math.factorial(degree)
+        for power in reversed(range(degree)):
+            series = multiply_add(series, r, 1 / math.factorial(power))
+        two_to_k = builder.shl(builder.bitcast(rounded, integers), _filled(integers, mantissa_bits))
+        result = builder.fmul(series, builder.bitcast(two_to_k, x.type))
+        return builder.select(builder.fcmp_ordered("<", x, _filled(x.type, floor)), _filled(x.type, 0.0), result)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def dropped(typing: Any, vector: Any, dropout: Any, row: Any, column: Any) -> Any:
+    """`vector` times the factors of `reference.dropout_factors`, with its first lane at `column`.
+
+    `dropout` holds the two seeds, the threshold and the scale.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        *integers, scale = cgutils.unpack_tuple(builder, values[1])
+        row_seed, column_seed, threshold, row, column = (builder.trunc(v, INT32) for v in (*integers, *values[2:]))
+
+        def constant(like: Any, number: int) -> Any:
+            return _filled(like.type, number) if isinstance(like.type, ir.VectorType) else INT32(number)
+
+        def mix(bits: Any) -> Any:
+            for shift, multiplier in zip((16, 13), HASH_MULTIPLIERS, strict=True):
+                bits = builder.xor(bits, builder.lshr(bits, constant(bits, shift)))
+                bits = builder.mul(bits, constant(bits, multiplier))
+            return builder.xor(bits, builder.lshr(bits, constant(bits, 16)))
+
+        lanes = iota(vector.lanes)
+        first = builder.add(column_seed, builder.mul(column, INT32(HASH_COLUMN_STEP)))
+        first = builder.add(first, mix(builder.xor(row, row_seed)))
+        steps = builder.mul(lanes, constant(lanes, HASH_COLUMN_STEP))
+        bits = mix(builder.add(splat(builder, first, vector.lanes), steps))
+        top_bits = builder.lshr(bits, constant(bits, 8))
+        kept = builder.icmp_signed(">=", top_bits, splat(builder, threshold, vector.lanes))
+        scale = splat(builder, context.cast(builder, scale, types.float64, vector.dtype), vector.lanes)
+        return builder.fmul(values[0], builder.select(kept, scale, _filled(scale.type, 0.0)))
+
+    return vector(vector, dropout, types.int64, types.int64), emit
