@@ -1,11 +1,19 @@
 """Dot-product attention over sequences of different lengths, without padding."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels.interface import Form, Kernels, Message, Score
 from pyg_ext.ops.arguments import check_tensor
 from pyg_ext.ops.attention import softmax_and_sum
-from pyg_ext.ops.structures import segments
+from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.segmenting import segments
+from pyg_ext.ops.structures import Structure
 
 
 def ragged_attention(
@@ -27,7 +35,7 @@ def ragged_attention(
         key: The elements of all sequences, `[T, D]`.
         value: `[T, P]`.
         batch: Each element's sequence, in any order, `[T]`.
-        ptr: Or the offsets of consecutive sequences, `[B + 1]`.
+        ptr: Or the offsets of consecutive sequences, `[B + 1]`. One sequence needs neither.
         scale: The factor of the dot products.
         return_weights: Whether to return `p [T, M]` too.
         score_bias: `[T, M]`; `-inf` hides an element from a query.
@@ -35,16 +43,63 @@ def ragged_attention(
     Returns:
         `[B, M, P]`, with zeros where a sequence is empty or all hidden; or `(output, p)`.
     """
-    check_tensor(query, "query", query, sequences=None, queries=None, width=None)
-    num_sequences, num_queries, width = query.shape
-    check_tensor(key, "key", query, elements=None, width=width)
-    length = key.size(0)
-    check_tensor(value, "value", query, elements=length, width=None)
+    sequences = _sequences(query, key, batch, ptr)
+    check_tensor(value, "value", query, elements=key.size(0), width=None)
     if score_bias is not None:
-        check_tensor(score_bias, "score_bias", query, elements=length, queries=num_queries)
-    sequences = segments(batch, ptr, length, num_sequences, "batch")
-    if ptr is not None and ptr.size(0) != num_sequences + 1:
-        raise ValueError(f"'ptr' has {ptr.size(0) - 1} sequences, but 'query' has {num_sequences}")
+        check_tensor(score_bias, "score_bias", query, elements=key.size(0), queries=query.size(1))
     score = Score(Form.DOT, scale, key, query, score_bias)
     output, weights = softmax_and_sum(sequences, score, value, with_weights=return_weights)
     return output if weights is None else (output, weights)
+
+
+def ragged_scores(query: Tensor, key: Tensor, batch: Tensor | None = None, ptr: Tensor | None = None) -> Tensor:
+    """The dot products of `ragged_attention` alone, `[T, M]`."""
+    sequences = _sequences(query, key, batch, ptr)
+    return _Scores()(sequences, query, key, sequences.listed().target)[0]
+
+
+def sole_sequence(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | None) -> Tensor | None:
+    """`batch`, or zeros in its place where there is one sequence: PyG's single graphs have no `batch`."""
+    if batch is None and ptr is None and query.size(0) == 1:
+        return key.new_zeros(key.size(0), dtype=torch.long)
+    return batch
+
+
+def _sequences(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | None) -> Structure:
+    check_tensor(query, "query", query, sequences=None, queries=None, width=None)
+    check_tensor(key, "key", query, elements=None, width=query.size(2))
+    count = query.size(0)
+    sequences = segments(key, sole_sequence(query, key, batch, ptr), ptr, count, name="batch")
+    if ptr is not None and ptr.size(0) != count + 1:
+        raise ValueError(f"'ptr' has {ptr.size(0) - 1} sequences, but 'query' has {count}")
+    return sequences
+
+
+@dataclass(frozen=True)
+class _Scores(Operation):
+    """Takes the queries, the keys and each key's sequence. One query at a time needs no `[T, M, D]` tensor."""
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        query, key, batch = inputs
+        return ((query.index_select(0, batch) * key.unsqueeze(1)).sum(2),)
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        query, key, batch = inputs
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        scores = key.new_empty(key.size(0), query.size(1), dtype=dtype)
+        for at, one in enumerate(query.to(dtype).unbind(1)):
+            scores[:, at] = one.index_select(0, batch).mul_(key).sum(1)
+        return (scores,), ()
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        query, key, batch = inputs
+        grad = grads[0]
+        grad_query, grad_key = grad.new_zeros(query.shape), grad.new_zeros(key.shape)
+        for at, column in enumerate(grad.T.contiguous()):
+            grad_query[:, at] = kernels.aggregate(graph.by_target, Message(key, column))
+            grad_key.addcmul_(query[:, at].index_select(0, batch), column.unsqueeze(1))
+        return grad_query, grad_key, None

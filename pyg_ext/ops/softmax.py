@@ -12,7 +12,7 @@ from pyg_ext.graph import EdgeList, Graph, check_ids, check_integers
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.structures import segments
+from pyg_ext.ops.segmenting import segments
 
 
 def segment_softmax(
@@ -78,7 +78,7 @@ def _checked_dim(src: Tensor, dim: int) -> int:
 
 def _softmax(src: Tensor, index: Tensor | None, ptr: Tensor | None, count: int | None, dim: int, log: bool) -> Tensor:
     dim = _checked_dim(src, dim)
-    structure = segments(index, ptr, src.size(dim), count, "index")
+    structure = segments(src, index, ptr, count, dim)
     if dim == 0 and src.dim() == 2:
         return _Softmax(log)(structure, src)[0]
     leading = src.movedim(dim, 0)

@@ -1,0 +1,99 @@
+"""Pointer attention over padded batches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pyg_ext.ops.arguments import check_tensor
+from pyg_ext.ops.ragged import ragged_attention
+
+
+def attend(
+    query: Tensor,
+    context: Tensor,
+    value: Tensor | None = None,
+    context_sizes: Tensor | Sequence[int] | None = None,
+    context_mask: Tensor | None = None,
+    return_weight: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Unscaled dot-product attention: `softmax(query @ context.mT + mask) @ value`.
+
+    Positions that no query may see are dropped before any arithmetic, so padding may hold anything, NaN
+    included. A query that sees nothing gets zeros.
+
+    Args:
+        query: `[B, M, D]`.
+        context: `[B, N, D]`.
+        value: `[B, N, P]`; `context` by default.
+        context_sizes: The `B` true lengths.
+        context_mask: `[B, M, N]`, where any size may be 1. A float mask is added to the scores; a boolean
+            one marks what is kept. It applies together with `context_sizes`.
+        return_weight: Also return the attention.
+
+    Returns:
+        The output `[B, M, P]`, or `(weight [B, M, N], output)`.
+    """
+    value = context if value is None else value
+    check_tensor(query, "query", query, sequences=None, queries=None, width=None)
+    sequences, queries, width = query.shape
+    check_tensor(context, "context", query, sequences=sequences, positions=None, width=width)
+    positions = context.size(1)
+    check_tensor(value, "value", query, sequences=sequences, positions=positions, width=None)
+
+    visible = _within(context_sizes, context)
+    bias = None
+    if context_mask is not None:
+        bias = _as_bias(context_mask, (sequences, queries, positions), query).transpose(1, 2)
+        visible = visible & ~bias.isneginf().all(dim=2)
+
+    rows = batch, _ = visible.nonzero(as_tuple=True)
+    key = context[rows]
+    result = ragged_attention(
+        query,
+        key,
+        key if value is context else value[rows],
+        batch,
+        return_weights=return_weight,
+        score_bias=None if bias is None else bias[rows],
+    )
+    if isinstance(result, Tensor):
+        return result
+    output, weights = result
+    padded = weights.new_zeros(sequences, positions, queries).index_put(rows, weights)
+    return padded.transpose(1, 2).contiguous(), output
+
+
+def _within(sizes: Tensor | Sequence[int] | None, context: Tensor) -> Tensor:
+    """Which of the `[B, N]` positions come before their sequence's end."""
+    sequences, positions = context.shape[:2]
+    if sizes is None:
+        return context.new_ones(sequences, positions, dtype=torch.bool)
+    lengths = torch.as_tensor(sizes, device=context.device)
+    if lengths.shape != (sequences,):
+        raise ValueError(
+            f"'context_sizes' must hold one length for each of the {sequences} sequences, "
+            f"but has shape {list(lengths.shape)}"
+        )
+    if sequences and (lengths.is_floating_point() or lengths.dtype == torch.bool):
+        raise ValueError(f"'context_sizes' must hold integers, but holds {lengths.dtype}")
+    lengths = lengths.long()
+    outside = lengths[(lengths < 0) | (lengths > positions)]
+    if outside.numel():
+        raise ValueError(f"'context_sizes' holds {int(outside[0])}, but 'context' has {positions} positions")
+    return torch.arange(positions, device=context.device) < lengths[:, None]
+
+
+def _as_bias(mask: Tensor, shape: tuple[int, int, int], query: Tensor) -> Tensor:
+    """The mask as numbers to add to the `[B, M, N]` scores."""
+    # Two dimensions could mean [B, N] or [M, N], and a guess would be silently wrong whenever B == M.
+    if mask.dim() != 3 or any(size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)):
+        raise ValueError(
+            f"'context_mask' must have shape {list(shape)}, where any size may be 1, but has "
+            f"{list(mask.shape)}. Pass a [B, N] mask as mask[:, None]"
+        )
+    if mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -torch.inf)
+    elif not mask.is_floating_point():
+        raise ValueError(f"'context_mask' must be boolean or floating point, but is {mask.dtype}")
+    return mask.to(query.device).expand(shape)

@@ -1,0 +1,20 @@
+"""The `index` or `ptr` argument of a segment operation, checked against its data."""
+
+from torch import Tensor
+
+from pyg_ext.ops.structures import Groups, Offsets, Structure
+
+
+def segments(
+    data: Tensor, index: Tensor | None, ptr: Tensor | None, count: int | None, dim: int = 0, name: str = "index"
+) -> Structure:
+    """`dim` of `data` in `count` segments: by `ptr` if it is given, and otherwise by `index`, called `name`."""
+    groups = None if index is None else Groups(index, data.size(dim), count, name)
+    chosen, chosen_name = (groups, name) if ptr is None else (Offsets(ptr, data.size(dim)), "ptr")
+    if chosen is None:
+        raise ValueError(f"Pass '{name}' or 'ptr', to say which elements belong together")
+    if chosen.index.device != data.device:
+        raise ValueError(
+            f"'{chosen_name}' is on {chosen.index.device}, but the data is on {data.device}; move it there with .to()"
+        )
+    return chosen
