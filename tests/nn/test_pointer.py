@@ -1,0 +1,169 @@
+import copy
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch_geometric.data import Batch, Data
+
+from pyg_ext import backend
+from pyg_ext.nn import PointerAggregation, PointerNet
+from tests.sequences import LENGTHS, each_form, each_route, grouping, leaves, loop_attention, loop_softmax
+from tests.support import assert_agree, random_edges, with_gradients
+
+COUNT, TOTAL = len(LENGTHS), sum(LENGTHS)
+
+
+def network(device="cpu"):
+    return PointerNet(10, 7).to(device), *leaves((COUNT, 2, 10), (TOTAL, 10), device=device)
+
+
+def scores(net, query, x, index):
+    return torch.einsum("tmd,td->tm", net.lin_query(query)[index], net.lin_context(x))
+
+
+def pooled(aggr, x, index, count):
+    return loop_attention(aggr.query.expand(count, -1, -1), aggr.lin_context(x), x, index)[0].flatten(1)
+
+
+@each_route
+@each_form
+def test_network_follows_the_formula(device, route, form):
+    net, query, x = network(device)
+    index, where = grouping(LENGTHS, form, device)
+    inputs = [query, x, *net.parameters()]
+    with backend(route):
+        found = net(query, x, *where, return_weights=True)
+    expected = loop_attention(net.lin_query(query), net.lin_context(x), x, index)
+    assert_agree(with_gradients(found, inputs), with_gradients(expected, inputs))
+
+
+@each_route
+@each_form
+@pytest.mark.parametrize("mask_shape", [None, (TOTAL,), (TOTAL, 2)])
+def test_log_probs_and_point_keep_to_the_mask(device, route, form, mask_shape):
+    net, query, x = network(device)
+    index, where = grouping(LENGTHS, form, device)
+    inputs = [query, x, *net.parameters()]
+    mask, masked = None, scores(net, query, x, index)
+    if mask_shape:
+        mask = torch.rand(mask_shape, device=device) < 0.6
+        mask[index == 2] = False
+        masked = masked.masked_fill(~mask.view(TOTAL, -1), -torch.inf)
+    with backend(route):
+        found, chosen = net.log_probs(query, x, *where, mask), net.point(query, x, *where, mask)
+    assert_agree(with_gradients(found, inputs), with_gradients(loop_softmax(masked, index, log=True), inputs))
+    for sequence in range(COUNT):
+        best, row = masked.masked_fill(index[:, None] != sequence, -torch.inf).max(0)
+        assert torch.equal(chosen[sequence], row.masked_fill(best == -torch.inf, -1))
+
+
+@pytest.mark.parametrize("method", ["forward", "log_probs"])
+def test_a_pyg_batch_gives_what_its_graphs_give_alone(method):
+    net, query, x = network()
+    call, graphs = getattr(net, method), [Data(x=part) for part in x.split(LENGTHS)]
+    batch = Batch.from_data_list(graphs)
+    alone = torch.cat([call(one[None], graph.x, graph.batch) for one, graph in zip(query, graphs, strict=True)])
+    assert_agree(call(query, batch.x, batch.batch), alone)
+    assert_agree(call(query, batch.x, batch.batch, batch.ptr), alone)
+
+
+def test_autocast(device):
+    net, query, x = network(device)
+    _, where = grouping(LENGTHS, "ptr", device)
+    results = []
+    for enabled in (True, False):
+        with torch.autocast(device.type, torch.bfloat16, enabled):
+            outputs = net(query, x, *where), net.log_probs(query, x, *where)
+        results.append(with_gradients(outputs, [query, x]))
+    assert_agree(*results, tolerance=4e-2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"query": torch.zeros(COUNT, 2, 9)}, "'query' must have shape .*in_channels=10"),
+        ({"query": torch.tensor(1.0)}, "'query' must have shape"),
+        ({"x": torch.zeros(TOTAL, 9)}, "'x' must have shape .*in_channels=10"),
+        ({"batch": torch.zeros(3, dtype=torch.long)}, "'batch' must have shape"),
+        ({"batch": torch.full((TOTAL,), COUNT)}, f"'batch' holds {COUNT}"),
+        ({"ptr": torch.tensor([0, TOTAL])}, "'ptr' has 1 sequences"),
+        ({"mask": torch.ones(TOTAL)}, "'mask' must be boolean"),
+        ({"mask": torch.ones(2, dtype=torch.bool)}, "'mask' must have shape"),
+    ],
+)
+def test_bad_input_is_named(change, message):
+    net, query, x = network()
+    good = {"query": query, "x": x, "batch": grouping(LENGTHS)[0]}
+    for call in [net.log_probs, net.point] + ([] if "mask" in change else [net]):
+        with pytest.raises((ValueError, IndexError), match=message):
+            call(**good | change)
+
+
+def test_the_manual_runs_and_learns_to_sort():
+    manual = (Path(__file__).parents[2] / "docs" / "pointer.md").read_text(encoding="utf-8")
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, names)
+    lists = [torch.randperm(length) / length for length in (1, 5, 9, 12)]
+    batch = Batch.from_data_list([Data(x=values[:, None]) for values in lists])
+    for found, values in zip(names["sort"](batch), lists, strict=True):
+        assert torch.equal(found, values.sort().values)
+
+
+@each_route
+@each_form
+def test_aggregation_follows_the_formula(device, route, form):
+    aggr, (x,) = PointerAggregation(10, 7, num_queries=2).to(device), leaves((TOTAL, 10), device=device)
+    index, where = grouping(LENGTHS, form, device)
+    inputs = [x, *aggr.parameters()]
+    with backend(route):
+        found = aggr(x, *where, dim_size=COUNT)
+    assert_agree(with_gradients(found, inputs), with_gradients(pooled(aggr, x, index, COUNT), inputs))
+
+
+@pytest.mark.parametrize("form", ["ptr", "unsorted"])
+@pytest.mark.parametrize("copies", [1, 3])
+@pytest.mark.parametrize("dim", [0, 1, -2, -3])
+def test_aggregation_treats_other_dimensions_apart(device, form, copies, dim):
+    aggr, x = PointerAggregation(16).to(device), torch.randn(TOTAL, copies, 16, device=device)
+    index, where = grouping(LENGTHS, form, device)
+    expected = torch.stack([pooled(aggr, part, index, COUNT) for part in x.unbind(1)], dim=1)
+    assert_agree(aggr(x.movedim(0, dim), *where, dim_size=COUNT, dim=dim), expected.movedim(0, dim))
+
+
+def test_aggregation_inside_pyg():
+    aggr, x, edge_index = PointerAggregation(16), torch.randn(9, 16), random_edges(9, 30)
+    expected = pooled(aggr, x[edge_index[0]], edge_index[1], 9)
+    assert_agree(pyg.SimpleConv(aggr=aggr)(x, edge_index), expected)
+    both = pyg.MultiAggregation([aggr, "sum"])
+    assert_agree(both(x), torch.cat([pooled(aggr, x, torch.zeros(9).long(), 1), x.sum(0, keepdim=True)], dim=1))
+
+
+def test_aggregation_is_lazy_resettable_and_copyable():
+    aggr, x = PointerAggregation(-1, 7, num_queries=2), torch.randn(5, 10)
+    assert repr(aggr) == "PointerAggregation(-1, 7, num_queries=2)"
+    before = aggr(x)
+    assert repr(aggr) == "PointerAggregation(10, 7, num_queries=2)"
+    for twin in (copy.deepcopy(aggr), pickle.loads(pickle.dumps(aggr))):
+        assert torch.equal(twin(x), before)
+        twin.reset_parameters()
+        assert not any(map(torch.equal, twin.parameters(), aggr.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: PointerAggregation(-1), "'hidden_channels'"),
+        (lambda: PointerAggregation(4, num_queries=0), "'num_queries'"),
+        (lambda: PointerAggregation(4)(torch.zeros(3, 5)), "'x' has 5 features"),
+        (lambda: PointerAggregation(4)(torch.zeros(4, 4), dim=1), "'dim' is 1"),
+        (lambda: PointerAggregation(4)(torch.zeros(3, 4), torch.tensor([0, 1])), "'index' must have shape"),
+        (lambda: PointerAggregation(4)(torch.zeros(2, 4), torch.tensor([0, -1])), "holds -1"),
+    ],
+)
+def test_bad_aggregation_input_is_named(call, message):
+    with pytest.raises((ValueError, IndexError), match=message):
+        call()
