@@ -1,0 +1,41 @@
+"""The min/max task: the published run, and the `sharp` recipe on seeds 0 to 4.
+
+python experiments/minmax.py
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from pyg_ext.training import minmax
+from pyg_ext.training.runs import environment
+
+RUNS = [("reference", minmax.PUBLISHED_SEED), *(("sharp", seed) for seed in range(5))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "minmax.json")
+    out = parser.parse_args().out
+    if out.exists():
+        parser.error(f"{out} exists: choose another --out, or delete it")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    columns = ["Recipe", "Seed", "Minimum, 15 to 24", "Maximum, 15 to 24", *(f"{n:,}" for n in minmax.LONG_LENGTHS)]
+    print_row(columns)
+    print_row(["---"] * len(columns))
+    runs = []
+    for recipe, seed in RUNS:
+        result = minmax.run(recipe, seed)
+        errors = [result.error_min, result.error_max, *result.error_by_length.values()]
+        print_row([f"`{recipe}`", str(seed), *(f"{error:.3%}" for error in errors)])
+        runs.append(result.as_dict())
+    out.write_text(json.dumps({"environment": environment(), "runs": runs}, indent=1) + "\n", encoding="utf-8")
+
+
+def print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
