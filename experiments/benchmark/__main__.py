@@ -47,7 +47,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("cases", nargs="*", help=f"names, patterns or groups (default: all). Groups: {', '.join(GROUPS)}")
     add("--list", action="store_true", help="list the cases and stop")
     add("--render", type=Path, metavar="FILE", help="print a results file as Markdown tables and stop")
-    add("--out", type=Path, default="runs/benchmark.json", help="updated case by case (default: %(default)s)")
+    add(
+        "--out",
+        type=Path,
+        default="runs/benchmark.json",
+        help="each case run replaces its old row (default: %(default)s)",
+    )
     add("--root", type=Path, default=os.environ.get("PYG_EXT_DATA", "datasets"), help="default: $PYG_EXT_DATA")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="%(choices)s")
@@ -128,7 +133,7 @@ def main(arguments: list[str] | None = None) -> int:
     if on_gpu and not torch.cuda.is_available():
         sys.exit("--device cuda needs a GPU that torch can use, and there is none.")
     if options.tiny:
-        cases = [replace(case, source=case.source.tiny()) for case in cases]
+        cases = [replace(case, name=f"{case.name}-tiny", source=case.source.tiny()) for case in cases]
     pythons = {"sparse": options.sparse_python, "dgl": options.dgl_python}
     settings = Settings(
         root=options.root,

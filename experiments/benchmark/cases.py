@@ -68,22 +68,20 @@ GROUPS = {
 
 GCN = Layer("GCN", 128, 128)
 GAT = Layer("GAT", 64, 8, heads=8)
+WIDE_GAT = Layer("GAT", 128, 32, heads=4)
 GATV2 = Layer("GATv2", 64, 8, heads=8)
 SIXTH = leaner(6)
 RIVALS = "compiled", "dgl"
 GCN_RIVALS = *RIVALS, "csr", "torch-sparse"
 
 LAYERS = [
-    Case("layers", name, source, layer, tuple(targets), RIVALS if layer.heads else GCN_RIVALS)
-    for name, source, layer, *targets in [
-        ("arxiv-gat", ARXIV, GAT, faster(18), faster(7, "dgl"), SIXTH),
-        ("arxiv-gat-wide", ARXIV, Layer("GAT", 128, 32, heads=4), faster(15), faster(6, "dgl"), SIXTH),
-        ("arxiv-gcn", ARXIV, GCN, faster(10), faster(2, *GCN_RIVALS), SIXTH),
-        ("ddi-gat", DDI, GAT, faster(80), faster(20, "dgl")),
-        ("ddi-gcn", DDI, GCN, faster(80), faster(1, "dgl")),
-        ("cora-gat", CORA, GAT, faster(3)),
-        ("cora-gcn", CORA, GCN, faster(2)),
-    ]
+    Case("layers", "arxiv-gat", ARXIV, GAT, (faster(18), faster(7, "dgl"), SIXTH), RIVALS),
+    Case("layers", "arxiv-gat-wide", ARXIV, WIDE_GAT, (faster(15), faster(6, "dgl"), SIXTH), RIVALS),
+    Case("layers", "arxiv-gcn", ARXIV, GCN, (faster(10), faster(2, *GCN_RIVALS), SIXTH), GCN_RIVALS),
+    Case("layers", "ddi-gat", DDI, GAT, (faster(80), faster(20, "dgl")), RIVALS),
+    Case("layers", "ddi-gcn", DDI, GCN, (faster(80), faster(1, "dgl")), GCN_RIVALS),
+    Case("layers", "cora-gat", CORA, GAT, (faster(3),), RIVALS),
+    Case("layers", "cora-gcn", CORA, GCN, (faster(2),), GCN_RIVALS),
 ]
 
 NEIGHBOURS = [
@@ -199,12 +197,13 @@ SEGMENTS = [
 # A kernel is worth having only if it beats our own route in plain torch.
 WORTHWHILE = faster(1, "messages")
 ATTENTION_TARGETS = faster(4), faster(2, "compiled"), leaner(5), WORTHWHILE
+CUDA_GRAPHS: dict[str, Source] = {"arxiv": ARXIV, "large": Generated("skewed", 500_000, 10_000_000)}
 CUDA = [
     case.variant(dtype, device="cuda", dtype=dtype)
     for case in [
         *(
             Case("cuda-layers", f"cuda-{name}-{layer.kind.lower()}", graph, layer, targets, ("compiled",))
-            for name, graph in {"arxiv": ARXIV, "large": Generated("skewed", 500_000, 10_000_000)}.items()
+            for name, graph in CUDA_GRAPHS.items()
             for layer, targets in [
                 (GCN, (faster(3), faster(1, "cusparse"), WORTHWHILE)),
                 (GAT, ATTENTION_TARGETS),

@@ -74,7 +74,7 @@ class Attention(Work):
         if contender in PADDED:
             return padded_job(PADDED[contender], sample)
         ours = CONTENDERS[contender].ours
-        attend = import_module("pyg_ext.ops").ragged_attention if ours else by_scatter
+        attend: Callable[..., Tensor] = import_module("pyg_ext.ops").ragged_attention if ours else by_scatter
         inputs = sample["inputs"]
         return Job(
             lambda batch: with_gradients(attend(*inputs, batch), inputs, sample["upstream"]),
@@ -92,8 +92,8 @@ def by_scatter(query: Tensor, key: Tensor, value: Tensor, batch: Tensor) -> Tens
 
 def by_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     # torch's fused kernels want an axis of heads.
-    with_heads = (tensor.unsqueeze(1) for tensor in (query, key, value, mask))
-    return scaled_dot_product_attention(*with_heads, scale=1.0).squeeze(1)  # type: ignore[arg-type]
+    query, key, value, mask = (tensor.unsqueeze(1) for tensor in (query, key, value, mask))
+    return scaled_dot_product_attention(query, key, value, mask, scale=1.0).squeeze(1)
 
 
 def by_matmul(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

@@ -1,0 +1,177 @@
+import gzip
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from experiments.benchmark import inputs, report
+from experiments.benchmark.__main__ import main
+from experiments.benchmark.cases import CASES, GROUPS, Target, faster, leaner
+from experiments.benchmark.measure import Bench, Settings, relative_error
+from experiments.benchmark.processes import Worker
+from experiments.benchmark.work import CONTENDERS
+from experiments.benchmark.worker import projected
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+BY_NAME = {case.name: case for case in CASES}
+
+
+def tiny(name, **changes):
+    case = BY_NAME[name]
+    return replace(case, source=case.source.tiny(), work=replace(case.work, **changes))
+
+
+def measure(bench, case, *contenders, **settings):
+    usual = bench.settings
+    bench.settings = replace(usual, contenders=frozenset(contenders), **settings)
+    bench.read(case.source)
+    ((_, figures),) = bench.measure([case])
+    bench.settings = usual
+    return figures
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    with Bench(Settings(tmp_path_factory.mktemp("data"), threads=1, rounds=2, turn_seconds=0)) as bench:
+        yield bench
+
+
+def test_names_are_unique_and_every_group_has_a_table():
+    assert len(BY_NAME) == len(CASES)
+    assert {case.group for case in CASES} == set(GROUPS)
+    assert all(case.contenders <= set(report.TITLES) for case in CASES)
+
+
+@pytest.mark.parametrize(
+    ("name", "contenders"),
+    [
+        ("arxiv-gcn", ["pyg", "csr"]),
+        ("cuda-arxiv-gcn-float32", ["messages", "pyg", "cusparse"]),
+        ("attention-short-fresh", ["scatter", "sdpa", "matmul"]),
+    ],
+)
+def test_contenders_do_the_same_work(bench, name, contenders):
+    figures = measure(bench, tiny(name, device="cpu"), *contenders)
+    assert list(figures) == contenders
+    assert all(found["error"] < 1e-5 and found["calls"] == 2 and found["seconds"] > 0 for found in figures.values())
+
+
+def test_extra_memory_sees_the_edge_tensors(bench):
+    case = replace(BY_NAME["arxiv-lg"], source=inputs.Generated("random", 500, 20_000))
+    figures = measure(bench, case, "pyg", "csr")
+    edge_tensor = 20_000 * 128 * 4
+    assert figures["csr"]["bytes"] < edge_tensor < figures["pyg"]["bytes"] < 6 * edge_tensor
+
+
+def test_peers_that_are_absent_or_too_large_are_named(bench, monkeypatch):
+    monkeypatch.setattr("experiments.benchmark.measure.LIVE_EDGE_TENSORS", 10**9)
+    figures = measure(bench, tiny("cora-gcn"), "pyg", "csr", "dgl")
+    assert figures["pyg"]["status"] == "out of memory"
+    assert figures["csr"]["status"] == "ok"
+    assert figures["dgl"]["status"] == "ok" or figures["dgl"] == {"status": "absent", "reason": "dgl is not installed"}
+
+
+def test_a_contender_that_fails_loses_only_its_own_figures(bench):
+    figures = measure(bench, tiny("arxiv-gcn", options={"normalize": True}), "pyg", "csr")
+    assert figures["csr"]["status"] == "failed"
+    assert "normalize" in figures["csr"]["reason"]
+    assert figures["pyg"]["seconds"] > 0
+
+
+def test_a_worker_that_hangs_is_ended(bench):
+    case, worker = tiny("cora-gcn"), Worker(bench.interpreters[sys.executable], timeout=60)
+    bench.read(case.source)
+    worker.ask("load", case.work, "pyg", bench.inputs[case.source][1], 1, "auto")
+    worker.ask("warm_up", bench.folder / "outputs.pt")
+    worker.timeout = 0.1
+    assert worker.ask("turn", 1000) is None
+    assert worker.failure == {"status": "failed", "reason": "no answer in 0.1 s"}
+
+
+@pytest.mark.parametrize("wrong", [0.0, float("nan")])
+def test_one_wrong_row_is_not_equal(tmp_path, wrong):
+    right = torch.randn(100_000, 16)
+    found = right.index_fill(0, torch.tensor(77), wrong)
+    for name, tensor in {"right": right, "found": found}.items():
+        torch.save([projected(right), projected(tensor)], tmp_path / name)
+    assert BY_NAME["arxiv-gcn"].work.tolerance < relative_error(tmp_path / "found", tmp_path / "right") <= 1
+
+
+FIGURES = {
+    "ours": {"status": "ok", "seconds": 1.0, "bytes": 2e6, "error": 0.0, "equal": True},
+    "pyg": {"status": "ok", "seconds": 10.0, "bytes": 8e6, "error": 0.0, "equal": True},
+    "csr": {"status": "ok", "seconds": 3.0, "bytes": 3e6, "error": 0.0, "equal": True},
+    "dgl": {"status": "absent", "reason": "dgl is not installed"},
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "value", "met"),
+    [
+        (faster(10), 10, True),
+        (faster(4, "pyg", "csr"), 3, False),
+        (faster(2, "csr", "dgl"), None, False),
+        (leaner(6), 4, False),
+        (Target(5), 1, True),
+        (Target(0.5), 1, False),
+    ],
+)
+def test_verdicts(target, value, met):
+    verdict = report.verdict(target, FIGURES)
+    assert (verdict["value"], verdict["met"]) == (value, met)
+
+
+def test_wrong_outputs_meet_no_target():
+    assert not report.verdict(faster(1), FIGURES | {"ours": FIGURES["ours"] | {"equal": False}})["met"]
+
+
+def test_a_run_updates_only_its_own_cases_and_renders(tmp_path, capsys):
+    out = tmp_path / "results.json"
+    earlier = {"hardware": "An earlier machine", "threads": 2, "backend": "auto", "versions": {}}
+    for name in ("cora-gcn-tiny", "arxiv-gcn"):
+        report.update(out, name, report.row(BY_NAME[name.removesuffix("-tiny")], FIGURES, "earlier"), earlier)
+
+    assert main(["cora-gcn", "--tiny", "--rounds=1", f"--out={out}", "--contenders", "ours", "pyg"]) == 0
+    results = json.loads(out.read_text("utf-8"))
+    assert results["cases"]["arxiv-gcn"]["contenders"] == FIGURES
+    new = results["cases"]["cora-gcn-tiny"]
+    assert new["targets"][0]["value"] == new["contenders"]["pyg"]["seconds"] / new["contenders"]["ours"]["seconds"]
+    assert torch.__version__.startswith(results["runs"][new["run"]]["versions"]["ours"]["torch"])
+
+    capsys.readouterr()
+    main([f"--render={out}"])
+    tables = capsys.readouterr().out
+    assert "| arxiv | GCNConv 128 → 128 | 1,000 | 10,000 | 3,000 | absent | 10× against PyG (target 10×, met)" in tables
+    assert "4× against PyG (target 6×, **missed**)" in tables
+    assert "An earlier machine" in tables
+
+
+def test_another_file_is_not_overwritten(tmp_path):
+    (out := tmp_path / "notes.json").write_text("[1]")
+    with pytest.raises(SystemExit, match="not a benchmark's results file"):
+        main(["cora-gcn", "--tiny", f"--out={out}"])
+    assert out.read_text() == "[1]"
+
+
+def test_an_unknown_case_is_refused():
+    with pytest.raises(SystemExit, match="No cpu case or group matches 'arxiv'"):
+        main(["arxiv", "--list"])
+
+
+def test_arxiv_in_ogb_layout(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"ogbn_arxiv/raw/edge\.csv\.gz is missing.*arxiv\.zip"):
+        inputs.ARXIV.samples(tmp_path)
+    (raw := tmp_path / "ogbn_arxiv" / "raw").mkdir(parents=True)
+    (raw / "edge.csv.gz").write_bytes(gzip.compress(b"0,1\n1,0\n2,1\n"))
+    (raw / "num-node-list.csv.gz").write_bytes(gzip.compress(b"4\n"))
+    (graph,) = inputs.ARXIV.samples(tmp_path)
+    assert (graph["nodes"], graph["edge_index"].tolist()) == (4, [[0, 1, 1, 2], [1, 0, 2, 1]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case.name for case in CASES if case.work.device == "cpu"])
+def test_every_case_runs_and_agrees(bench, case):
+    for name, found in measure(bench, tiny(case), *CONTENDERS, rounds=1).items():
+        assert found["status"] == "absent" or (found["status"] == "ok" and found.get("equal", True)), (name, found)
