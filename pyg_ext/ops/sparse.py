@@ -3,17 +3,45 @@
 import torch
 from torch import Tensor
 
+from pyg_ext.graph import check_ptr, derive
+from pyg_ext.ops.routing import current_route, kernel_obstacle, load_kernels
 
-def entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
+
+def entries(matrix: Tensor, distinct: bool = False) -> tuple[Tensor, Tensor]:
     """The rows and columns `[2, nnz]`, and the values, through which gradients reach `matrix`.
 
-    A coalesced COO matrix gives its own index memory, so the graph cache knows it again.
+    A coalesced COO matrix and a CSR matrix give the same index memory each time, so the graph cache knows them again.
+    PyG makes CSR matrices that repeat an entry: with `distinct` those are summed, as a COO matrix's always are.
     """
+    if matrix.layout == torch.sparse_csr and matrix.crow_indices().dim() == 1:
+        values = matrix.values()
+        index, is_coalesced = csr_index(matrix.crow_indices(), matrix.col_indices(), values)
+        if is_coalesced or not distinct:
+            return index, values
+        matrix = torch.sparse_coo_tensor(index, values, matrix.shape, check_invariants=False)
     matrix = matrix.to_sparse_coo().coalesce()
     return matrix.indices(), matrix.values()
 
 
+def csr_index(ptr: Tensor, columns: Tensor, like: Tensor) -> tuple[Tensor, bool]:
+    """The rows and columns `[2, nnz]`, and whether the columns of each row rise."""
+
+    def expand() -> tuple[Tensor, bool]:
+        check_ptr(ptr, columns.size(0))
+        rows = torch.repeat_interleave(ptr.long().diff(), output_size=columns.size(0))
+        return torch.stack([rows, columns.long()]), bool(((rows.diff() > 0) | (columns.diff() > 0)).all())
+
+    if current_route() in ("messages", "reference") or torch.compiler.is_compiling() or kernel_obstacle(like):
+        return expand()
+    witness = load_kernels(ptr.device.type)
+    same_offsets = derive(ptr, "identity", object, witness)  # a new object whenever `ptr` changes
+    return derive(columns, (same_offsets, torch.is_inference_mode_enabled()), expand, witness)
+
+
 def with_values(matrix: Tensor, index: Tensor, values: Tensor) -> Tensor:
     """A matrix of the same shape and layout, from its `entries` with other values."""
+    if matrix.layout == torch.sparse_csr and matrix.crow_indices().dim() == 1:
+        ptr, columns = matrix.crow_indices(), matrix.col_indices()
+        return torch.sparse_csr_tensor(ptr, columns, values, matrix.shape, check_invariants=False)
     coo = torch.sparse_coo_tensor(index, values, matrix.shape, is_coalesced=True, check_invariants=False)
     return coo if matrix.is_sparse else coo.to_sparse(layout=matrix.layout)

@@ -1,0 +1,98 @@
+"""Turns the stock layers of a model into ours."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch_geometric import nn as pyg
+
+from pyg_ext.nn.dropout import Dropout
+from pyg_ext.nn.gat_conv import GATConv
+from pyg_ext.nn.gatv2_conv import GATv2Conv
+from pyg_ext.nn.gcn_conv import GCNConv
+from pyg_ext.nn.gin_conv import GINConv
+from pyg_ext.nn.graph_conv import GraphConv
+from pyg_ext.nn.layer import Layer
+from pyg_ext.nn.lg_conv import LGConv
+from pyg_ext.nn.sage_conv import SAGEConv
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_OURS: dict[type, type] = {
+    pyg.GCNConv: GCNConv,
+    pyg.GATConv: GATConv,
+    pyg.GATv2Conv: GATv2Conv,
+    pyg.SAGEConv: SAGEConv,
+    pyg.GINConv: GINConv,
+    pyg.GraphConv: GraphConv,
+    pyg.LGConv: LGConv,
+    torch.nn.Dropout: Dropout,
+}
+
+
+class Decision(NamedTuple):
+    """What `accelerate` did with one module."""
+
+    name: str  # as in `named_modules`
+    kind: str  # its class
+    swapped: bool
+    reason: str | None  # why it was left; or why, though swapped, it passes messages for now
+
+    def __str__(self) -> str:
+        line = f"{'swapped' if self.swapped else 'left':7} {self.name or '(the model)'} ({self.kind})"
+        if self.reason is None:
+            return line
+        return f"{line}{', but not fused' if self.swapped else ''}: {self.reason}"
+
+
+def accelerate(model: Model, *, report: Callable[[Decision], object] | None = None) -> Model:
+    """Makes each stock `GCNConv`, `GATConv`, `GATv2Conv`, `SAGEConv`, `GINConv`, `GraphConv`, `LGConv` and
+    `torch.nn.Dropout` in `model` one of ours, and returns `model`.
+
+    Only the class of each module changes, so parameters, hooks, modes, `state_dict` keys and every reference to the
+    module stay as they are. Subclasses are left alone.
+
+    Args:
+        model: Any module.
+        report: Called with a `Decision` for each graph layer and dropout. `report=print` lists them.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"'model' must be a torch.nn.Module, but is a {type(model).__name__}")
+    for name, module in model.named_modules():
+        if not isinstance(module, (pyg.MessagePassing, torch.nn.Dropout)):
+            continue
+        reason = _reason_to_leave(module)
+        swaps = reason is None
+        if swaps:
+            _swap(module)
+            reason = module._need_for_messages() if isinstance(module, Layer) else None
+        if report is not None:
+            report(Decision(name, type(module).__name__, swaps, reason))
+    return model
+
+
+def _reason_to_leave(module: torch.nn.Module) -> str | None:
+    if isinstance(module, (Layer, Dropout)):
+        return "it is from pyg_ext already"
+    if type(module) in _OURS:
+        return "its 'forward' has been replaced" if "forward" in vars(module) else None
+    for stock in _OURS:
+        if isinstance(module, stock):
+            return f"it is a subclass of {stock.__name__}, and may compute something else"
+    return "pyg_ext has no such layer"
+
+
+def _swap(module: Any) -> None:
+    stock = type(module)
+    module.__class__ = _OURS[stock]
+    if not isinstance(module, Layer):
+        return
+    module._set_jittable_templates()
+    # Explaining and decomposing bind one of the stock class's methods to the instance.
+    bound = getattr(vars(module).get("propagate"), "__func__", None)
+    if bound is not None and bound in (stock.propagate, pyg.MessagePassing.propagate):
+        del module.propagate
+        if module.explain or module.decomposed_layers > 1:
+            module.propagate = pyg.MessagePassing.propagate.__get__(module)
+    if isinstance(module, GCNConv):
+        module._cached_edge_index = module._cached_adj_t = None

@@ -1,0 +1,22 @@
+"""The convolution with a weighted sum of neighbours and a root term."""
+
+from torch import Tensor
+from torch_geometric import nn as pyg
+from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
+
+from pyg_ext.nn.layer import as_pair
+from pyg_ext.nn.linear import project
+from pyg_ext.nn.summing import SummingLayer
+
+
+class GraphConv(SummingLayer, pyg.GraphConv):
+    """The convolution of Morris et al. (2019), with PyG's arguments, parameters and numbers:
+    `W_rel Σ_j w_ij x_j + W_root x_i`. Sums and means are fused; other aggregations pass messages."""
+
+    def forward(
+        self, x: Tensor | OptPairTensor, edge_index: Adj, edge_weight: OptTensor = None, size: Size = None
+    ) -> Tensor:
+        """Maps `x [..., N, in_channels]`, or a pair, to `[..., N, out_channels]`."""
+        source, target = as_pair(x)
+        out = self._neighbors((source, target), edge_index, size, self.lin_rel, edge_weight=edge_weight)
+        return out if target is None else out + project(self.lin_root, target)

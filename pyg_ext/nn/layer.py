@@ -1,0 +1,134 @@
+"""What all layers share: the choice between the fused route and message passing."""
+
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+from torch_geometric.inspector import Inspector
+from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
+
+from pyg_ext.nn.adjacency import Adjacency
+from pyg_ext.nn.linear import is_watched
+from pyg_ext.ops.routing import current_route, give_way
+
+_STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
+_DRIVERS = ("propagate", "edge_updater")  # PyG replaces these on each class with generated code
+_HOOKS = tuple(
+    f"_{step}_forward_{when}hooks"
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+    for when in ("pre_", "")
+)
+
+
+class Layer(MessagePassing):
+    """Comes before PyG's class among the bases of a layer."""
+
+    _fused_steps: ClassVar[dict[str, Any]]  # the methods that the fused route stands in for
+    _overridden_driver: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("pyg_ext."):
+            cls._fused_steps = {name: getattr(cls, name) for name in _STEPS}
+        for name in _DRIVERS:
+            if any(name in vars(base) for base in cls.__mro__ if base is cls or not issubclass(base, MessagePassing)):
+                cls._overridden_driver = name
+        if cls._overridden_driver is None:
+            # Explainers switch to the `propagate` that a class started with. A parent's generated one ignores masks.
+            cls.propagate = MessagePassing.propagate
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        self.inspector.__class__, self.inspector._cls = _NamesakeInspector, type(self)
+        super()._set_jittable_templates(raise_on_error)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError("pyg_ext's layers don't support torch.jit.script; use torch.compile or torch.export")
+
+    def _fuses(self, obstacle: str | None = None) -> bool:
+        """Whether this call takes the fused route. `obstacle` is what the caller knows against it."""
+        if current_route() == "messages":
+            return False
+        obstacle = obstacle or self._need_for_messages()
+        if obstacle is not None:
+            give_way(obstacle)
+        return obstacle is None
+
+    def _need_for_messages(self) -> str | None:
+        state, cls = self.__dict__, type(self)
+        if self._explain:
+            return "an explainer needs to see the messages"
+        if self._decomposed_layers > 1:
+            return "decomposed_layers is above 1"
+        for hooks in _HOOKS:
+            if state[hooks]:
+                return f"a hook from register{hooks[:-1]} needs to see the messages"
+        for name, method in cls._fused_steps.items():
+            if name in state or getattr(cls, name) is not method:
+                return f"'{name}' is overridden"
+        if cls._overridden_driver is not None:
+            return f"'{cls._overridden_driver}' is overridden"
+        for name in _DRIVERS:
+            # An explainer leaves the class's own method behind on the instance.
+            if name in state and getattr(state[name], "__func__", None) is not getattr(cls, name):
+                return f"'{name}' is overridden"
+        aggregation = self._modules.get("aggr_module")
+        if type(aggregation) not in (SumAggregation, MeanAggregation):
+            return f"the aggregation is {type(aggregation).__name__}, and the kernels only sum or average"
+        if is_watched(aggregation):
+            return "a hook on 'aggr_module' needs to see the messages"
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return "an exported or traced program must hold only torch's own operations"
+        return None
+
+    def _averages(self) -> bool:
+        return type(self._modules.get("aggr_module")) is MeanAggregation
+
+    def _obstacle_to_summing(self, x: Tensor, adjacency: Adjacency) -> str | None:
+        """For the layers whose message is a multiple of `x_j`."""
+        if not x.is_floating_point():
+            return f"'x' is {x.dtype}"
+        if self.node_dim not in (-2, x.dim() - 2) or x.dim() < 2:
+            return "the nodes are not in the last dimension but one of 'x'"
+        if adjacency.is_matrix and not (self.fuse and self.aggr in (("mean",) if self._averages() else ("sum", "add"))):
+            return "with a sparse adjacency, 'fuse' must be on and 'aggr' must be 'sum' or 'mean'"
+        return None
+
+
+class _NamesakeInspector(Inspector):
+    """PyG finds the arguments of `propagate` in the source of a class's ancestors, which it caches by class name.
+    Our classes share their parents' names."""
+
+    def get_source(self, cls: type | None = None) -> str:
+        self._source_dict.clear()
+        return super().get_source(cls)
+
+
+def as_pair(x: Any) -> tuple[Tensor, Tensor | None]:
+    """The features of the sources and of the targets."""
+    if isinstance(x, Tensor):
+        return x, x
+    if not isinstance(x, (tuple, list)) or len(x) != 2 or not isinstance(x[0], Tensor):
+        raise TypeError(f"'x' must be a tensor or a pair (x_source, x_target), but is a {type(x).__name__}")
+    return x[0], x[1]
+
+
+def promoted(dtype: torch.dtype, *tensors: Tensor | None) -> torch.dtype:
+    """The dtype that torch's arithmetic gives."""
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return dtype
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def cast_for_kernel(x: Tensor, result: torch.dtype) -> Tensor:
+    """`x`, for an operation whose result is cast to `result`. A GPU reads half precision faster, and sums it well."""
+    return x if x.is_cuda and result != torch.float64 else cast(x, result)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision becomes float32, in which messages are summed."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x

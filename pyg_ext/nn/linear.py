@@ -1,0 +1,70 @@
+"""Applies a layer's linear modules, through the faster operation where nobody can tell."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.modules import module as global_state
+from torch_geometric.nn import Linear
+
+from pyg_ext.ops.projection import linear
+
+
+def project(module: Any, x: Tensor, name: str = "x") -> Tensor:
+    """`module(x)`, with errors that call the input `name`."""
+    weight = plain_weight(module)
+    if weight is not None:
+        check_input(weight, x, name)
+        return linear(x, weight, module.bias)
+    if isinstance(module, Linear) and module.in_channels > 0:
+        _check_width(module.in_channels, x, name)
+    return module(x)
+
+
+def plain_weight(module: Any) -> Tensor | None:
+    """The weight, if calling `module` does nothing but apply it. Lazy widths, pruning and adapters all do more."""
+    if type(module) not in (Linear, torch.nn.Linear) or is_watched(module):
+        return None
+    weight = module.weight
+    return weight if type(weight) in (Parameter, Tensor) else None
+
+
+def movable_weight(module: Any, x: Tensor) -> Tensor | None:
+    """The weight, if `module` may be applied on either side of a sum over `x`. Autocast would change the dtypes."""
+    weight = plain_weight(module)
+    if weight is None or torch._C._is_any_autocast_enabled():
+        return None
+    check_input(weight, x, "x")
+    return weight
+
+
+def is_watched(module: Module) -> bool:
+    """Whether somebody would notice if `module` were not called."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or global_state._global_forward_hooks
+        or global_state._global_forward_pre_hooks
+        or global_state._global_backward_hooks
+        or global_state._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def check_input(weight: Tensor, x: Tensor, name: str) -> None:
+    _check_width(weight.size(1), x, name)
+    if x.device != weight.device:
+        raise ValueError(f"'{name}' is on {x.device}, but the layer is on {weight.device}; move one of them with .to()")
+    if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+        raise ValueError(f"'{name}' is {x.dtype}, but the layer is {weight.dtype}; pass {name}.to({weight.dtype})")
+
+
+def _check_width(width: int, x: Tensor, name: str) -> None:
+    if not torch.jit.is_tracing() and x.size(-1) != width:
+        option = "edge_dim" if name == "edge_attr" else "in_channels"
+        raise ValueError(
+            f"'{name}' has {x.size(-1)} features, but the layer takes {width}; build it with {option}={x.size(-1)}"
+        )

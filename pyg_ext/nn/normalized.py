@@ -1,0 +1,121 @@
+"""The two routes of the layers that normalise by degree."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import SumAggregation
+from torch_geometric.typing import Adj, OptTensor
+
+from pyg_ext.kernels.interface import Message
+from pyg_ext.nn.adjacency import Adjacency, DenseBatch
+from pyg_ext.nn.layer import cast, promoted, widened
+from pyg_ext.nn.linear import movable_weight, project
+from pyg_ext.nn.summing import SummingLayer
+from pyg_ext.ops.aggregation import checked_edge_weight
+from pyg_ext.ops.loops import existing_loop_weights
+from pyg_ext.ops.normalization import degree_power
+from pyg_ext.ops.projection import linear
+
+
+class NormalizedLayer(SummingLayer):
+    def _convolve(
+        self,
+        x: Tensor,
+        edge_index: Adj,
+        edge_weight: OptTensor,
+        norm: str | None,
+        loop_fill: float | None = None,
+        lin: Any = None,
+        bias: OptTensor = None,
+    ) -> Tensor:
+        """The normalised sum of `lin(x)`, plus `bias`. Self loops are added if they have a weight, `loop_fill`."""
+        if not isinstance(x, Tensor):
+            raise ValueError(
+                f"'{type(self).__name__}' takes 'x' as one tensor, but got a {type(x).__name__}; "
+                "for a bipartite graph, use SAGEConv, GraphConv or GATConv"
+            )
+        if x.dim() < 2 and self.node_dim == -2:
+            raise ValueError(f"'x' must have shape [nodes, features], but has {list(x.shape)}; pass x.unsqueeze(-1)")
+        if DenseBatch.matches(edge_index):
+            if edge_weight is not None:
+                raise ValueError("The entries of a dense adjacency are its weights; pass no 'edge_weight'")
+            batch = DenseBatch(x, edge_index, self.flow, edge_index.requires_grad and self._zeros_add_nothing())
+            weight = batch.per_edge(edge_index, "adj")
+            return batch.per_graph(self._convolve(batch.x, batch.edge_index, weight, norm, loop_fill, lin, bias))
+
+        count = x.size(self.node_dim)
+        adjacency = Adjacency(edge_index, self.flow, count, count, loops=loop_fill is not None)
+        edges = adjacency.edges
+        given = adjacency.values if adjacency.is_matrix else edge_weight
+        weight = None if given is None else checked_edge_weight(given, edges.index)
+        source_scale = target_scale = None
+        dtype = promoted(x.dtype, given)
+        if norm is not None:
+            adjacency.check_targets(x, self.node_dim)
+            like = _like_sums(x, dtype)
+            if loop_fill is not None:
+                weight = _with_loops(adjacency, weight, loop_fill, like)
+            target_scale = degree_power(edges, -0.5 if norm == "sym" else -1, like, weight)
+            source_scale = target_scale if norm == "sym" else None
+
+        fuses = self._fuses(self._obstacle_to_summing(x, adjacency))
+        matrix = movable_weight(lin, x) if fuses and dtype == x.dtype and x.layout == torch.strided else None
+        if matrix is not None and matrix.size(1) < matrix.size(0) and lin.bias is None:
+            return linear(self._sum(edges, Message(x, weight, source_scale, target_scale), dtype), matrix, bias)
+
+        h = x if lin is None else project(lin, x)
+        dtype = promoted(h.dtype, x if given is None and norm is not None else given, bias)
+        message = Message(h, weight, source_scale, target_scale)
+        if fuses:
+            return self._sum(edges, message, dtype, bias)
+        out = self._propagate_normalized(adjacency, message, edge_weight)
+        out = out if bias is None else out + bias
+        return cast(out, dtype) if dtype.is_floating_point else out
+
+    def _propagate_normalized(self, adjacency: Adjacency, message: Message, edge_weight: OptTensor) -> Tensor:
+        x, weight, source_scale, target_scale, _ = message
+        x = x.to_dense()
+        adjacency.edges.check_device(x)
+        if target_scale is None:
+            adjacency.edges.check_if_readable()
+            if adjacency.is_matrix:
+                return self.propagate(adjacency.given, x=x, edge_weight=edge_weight)
+            return self.propagate(adjacency.edges.index, x=widened(x), edge_weight=weight)
+        listed = adjacency.listed()
+        normalized = target_scale.index_select(0, listed.target)
+        if source_scale is not None:
+            normalized = normalized * source_scale.index_select(0, listed.source)
+        if weight is not None:
+            normalized = normalized * weight.index_select(0, listed.ids)
+        if adjacency.is_matrix:
+            return self.propagate(adjacency.as_matrix(listed, normalized), x=x.to(normalized.dtype), edge_weight=None)
+        return self.propagate(adjacency.as_edge_index(listed), x=x, edge_weight=normalized)
+
+    def _zeros_add_nothing(self) -> bool:
+        return type(self.aggr_module) is SumAggregation
+
+    def message(self, x_j: Tensor, edge_weight: OptTensor) -> Tensor:
+        return x_j if edge_weight is None else x_j * edge_weight.reshape(-1, 1)
+
+
+def _like_sums(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor with the device and dtype of the degrees."""
+    dtype = torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+    return x if x.dtype == dtype and x.layout == torch.strided else torch.empty(0, dtype=dtype, device=x.device)
+
+
+def _with_loops(adjacency: Adjacency, weight: OptTensor, fill: float, like: Tensor) -> OptTensor:
+    """The weights by edge id. PyG has a rule of its own for each form of the graph."""
+    edges = adjacency.edges
+    if weight is None:
+        if fill == 1 or not adjacency.is_matrix:
+            return None
+        weight = like.new_ones(edges.index.size(1))
+    if not adjacency.is_matrix:
+        loops = existing_loop_weights(edges, weight, default=fill)
+    elif isinstance(adjacency.given, Tensor):
+        loops = existing_loop_weights(edges, weight, default=0) + fill
+    else:
+        loops = weight.new_full((edges.num_targets,), fill)
+    return torch.cat([weight, loops])

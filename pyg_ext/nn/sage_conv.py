@@ -1,0 +1,25 @@
+"""GraphSAGE's convolution."""
+
+from torch import Tensor
+from torch.nn.functional import normalize
+from torch_geometric import nn as pyg
+from torch_geometric.typing import Adj, OptPairTensor, Size
+
+from pyg_ext.nn.layer import as_pair
+from pyg_ext.nn.linear import project
+from pyg_ext.nn.summing import SummingLayer
+
+
+class SAGEConv(SummingLayer, pyg.SAGEConv):
+    """The convolution of Hamilton et al. (2017), with PyG's arguments, parameters and numbers:
+    `W_l mean_j x_j + W_r x_i`. Sums and means are fused; other aggregations pass messages."""
+
+    def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
+        """Maps `x [..., N, in_channels]`, or a pair, to `[..., N, out_channels]`."""
+        source, target = as_pair(x)
+        if self.project and hasattr(self, "lin"):
+            source = project(self.lin, source).relu()
+        out = self._neighbors((source, target), edge_index, size, self.lin_l, with_root=self.root_weight)
+        if self.root_weight and target is not None:
+            out = out + project(self.lin_r, target)
+        return normalize(out, dim=-1) if self.normalize else out

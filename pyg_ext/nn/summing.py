@@ -1,0 +1,89 @@
+"""The routing of the layers whose message is a multiple of `x_j`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MeanAggregation, SumAggregation
+from torch_geometric.typing import Adj, Size
+
+from pyg_ext.kernels.interface import Message
+from pyg_ext.nn.adjacency import Adjacency
+from pyg_ext.nn.layer import Layer, cast, cast_for_kernel, promoted, widened
+from pyg_ext.nn.linear import movable_weight, project
+from pyg_ext.ops.aggregation import checked_edge_weight, sum_messages
+from pyg_ext.ops.normalization import degree_power
+from pyg_ext.ops.projection import linear
+from pyg_ext.ops.structures import Edges
+
+
+class SummingLayer(Layer):
+    def _neighbors(
+        self,
+        x: tuple[Tensor, Tensor | None],
+        edge_index: Adj,
+        size: Size,
+        lin: Any = None,
+        with_root: bool = True,
+        **weights: Tensor | None,
+    ) -> Tensor:
+        """`lin` of each target's aggregated neighbours, on either route.
+
+        Args:
+            with_root: Whether the caller adds a term of the targets' own features.
+            weights: `edge_weight`, for a layer whose `message` takes it.
+        """
+        source, target = x
+        count = None if target is None else target.size(self.node_dim)
+        adjacency = Adjacency(edge_index, self.flow, source.size(self.node_dim), count, size)
+        edges = adjacency.edges
+        if with_root and target is not None:
+            adjacency.check_targets(target, self.node_dim)
+        # PyG applies the values of a torch.sparse matrix in every layer, and a SparseTensor's only in weighted ones.
+        uses_values = adjacency.is_matrix and (bool(weights) or isinstance(edge_index, Tensor))
+        given = adjacency.values if uses_values else weights.get("edge_weight")
+        dtype = promoted(source.dtype, given)
+        weight = None if given is None else checked_edge_weight(given, edges.index)
+
+        if not self._fuses(self._obstacle_to_summing(source, adjacency)):
+            edges.check_device(source)
+            edges.check_if_readable()
+            out = self._propagate_pair(x, adjacency, dtype, weights)
+            return out if lin is None else project(lin, out)
+
+        matrix = movable_weight(lin, source) if dtype == source.dtype else None
+        is_narrower = matrix is not None and matrix.size(0) < matrix.size(1) and edges.num_sources <= edges.num_targets
+        if matrix is not None and (is_narrower or source.layout != torch.strided):
+            return self._sum(edges, Message(linear(source, matrix), weight), dtype, lin.bias)
+        out = self._sum(edges, Message(source, weight), dtype)
+        return out if lin is None else project(lin, out)
+
+    def _propagate_pair(
+        self, x: tuple[Tensor, Tensor | None], adjacency: Adjacency, dtype: torch.dtype, weights: dict[str, Any]
+    ) -> Tensor:
+        source, target = x[0].to_dense(), x[1]
+        if adjacency.is_matrix:
+            return self.propagate(adjacency.given, x=(source, target), size=None, **weights)
+        is_plain_sum = type(self.aggr_module) in (SumAggregation, MeanAggregation) and source.is_floating_point()
+        source = widened(source) if is_plain_sum else source
+        edges = adjacency.edges
+        if self.decomposed_layers > 1:  # PyG can't cut a pair into chunks
+            out = self.propagate(edges.index, x=source, size=(edges.num_sources, edges.num_targets), **weights)
+        else:
+            size = (edges.num_sources, edges.num_targets) if target is None else None
+            out = self.propagate(adjacency.given, x=(source, target), size=size, **weights)
+        return cast(out, dtype) if is_plain_sum else out
+
+    def _sum(self, edges: Edges, message: Message, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+        """The fused sum or mean of `message.x [..., N, F]`, plus `bias`, as `dtype`."""
+        x, weight, source_scale, target_scale, _ = message
+        x = cast_for_kernel(x if x.layout == torch.strided else x.to_dense(), dtype)
+        if self._averages():
+            share = degree_power(edges, -1, x)
+            target_scale = share if target_scale is None else target_scale * share
+        if x.dim() == 2:
+            return cast(sum_messages(edges, Message(x, weight, source_scale, target_scale), bias), dtype)
+        by_node = x.movedim(-2, 0)
+        out = sum_messages(edges, Message(by_node.flatten(1), weight, source_scale, target_scale))
+        out = out.unflatten(1, by_node.shape[1:]).movedim(0, -2).contiguous()
+        return cast(out if bias is None else out + bias, dtype)

@@ -1,0 +1,61 @@
+"""The weights and features of added self loops. Results are indexed by edge id: the input's edges, then the loops."""
+
+import torch
+from torch import Tensor
+from torch_geometric.utils import scatter
+
+from pyg_ext.ops.aggregation import aggregate
+from pyg_ext.ops.facts import remember
+from pyg_ext.ops.structures import Edges
+
+
+def existing_loop_weights(edges: Edges, weight: Tensor, default: float) -> Tensor:
+    """For each node, the weight of its last loop in the input, or `default` if it has none."""
+    chosen, passed_over = remember(edges, weight, "last loops", lambda: _last_loops(edges))
+    found = torch.cat([weight, weight.new_full((edges.num_targets,), default)]).index_select(0, chosen)
+    if weight.requires_grad and torch.is_grad_enabled():
+        # PyG gives the last loop's gradient to the earlier ones too. This adds zeros that carry it.
+        found = found.index_add(0, edges.index[0].long(), torch.where(passed_over, weight - weight.detach(), 0))
+    return found
+
+
+def _last_loops(edges: Edges) -> tuple[Tensor, Tensor]:
+    """The id of each node's last loop (of its new one, if it has none), and a mask of the other loops."""
+    source, target = (end.long() for end in edges.ends())
+    count, is_loop = source.size(0), source == target
+    ids = torch.arange(edges.num_edge_ids, device=source.device)
+    last = torch.full_like(ids[count:], -1).scatter_reduce(0, target, torch.where(is_loop, ids[:count], -1), "amax")
+    return torch.where(last < 0, ids[count:], last), is_loop & (last.index_select(0, target) != ids[:count])
+
+
+def with_loop_features(edges: Edges, features: Tensor, fill: float | Tensor | str | None, group_row: int) -> Tensor:
+    """Appends the loops' rows to `features [E, ...]`.
+
+    `fill` is their value, or names a reduction over the other edges that have the node in `edges.index[group_row]`.
+    """
+    if edges.num_loops is None:
+        return features
+    shape = (edges.num_loops, *features.shape[1:])
+    if isinstance(fill, str):
+        loops = _reduce_by_node(edges, features, fill, group_row)[: edges.num_loops]
+    elif isinstance(fill, Tensor):
+        loops = fill.to(features).expand(shape)
+    else:
+        loops = features.new_full(shape, 1 if fill is None else fill)
+    return torch.cat([features, loops])
+
+
+def _reduce_by_node(edges: Edges, features: Tensor, reduce: str, group_row: int) -> Tensor:
+    spare = max(edges.num_sources, edges.num_targets)  # takes the input's loops, so no shape depends on the data
+
+    def edge_to_node() -> Tensor:
+        index = edges.index.long()
+        node = torch.where(index[0] == index[1], spare, index[group_row])
+        return torch.stack([torch.arange(node.size(0), device=node.device), node])
+
+    if not features.is_floating_point() or features.dim() != 2 or reduce not in ("add", "sum", "mean"):
+        edges.check_if_readable()
+        return scatter(features, edge_to_node()[1], 0, spare + 1, reduce)
+    # Unlike `scatter`, this sums in a fixed order on a GPU.
+    index = remember(edges, features, ("edge to node", group_row), edge_to_node)
+    return aggregate(features, index, reduce=reduce, num_targets=spare + 1)
