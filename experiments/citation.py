@@ -1,0 +1,69 @@
+"""Test accuracy of the papers' GCN and GAT on Cora, CiteSeer and PubMed.
+
+    python experiments/citation.py
+
+The result file is saved after every seed, and --resume goes on from it.
+"""
+
+import argparse
+import json
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+from pyg_ext import datasets
+from pyg_ext.training import fit, recipe_for
+from pyg_ext.training.recipes import PUBLISHED
+from pyg_ext.training.runs import environment
+
+DATASETS, MODELS = ("cora", "citeseer", "pubmed"), ("gcn", "gat")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=DATASETS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--root", help="the data folder (default: $PYG_EXT_DATA, else ./datasets)")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "citation.json")
+    parser.add_argument("--resume", action="store_true", help="keep the seeds that --out already holds")
+    args = parser.parse_args()
+    if args.out.exists() and not args.resume:
+        parser.error(f"{args.out} exists: choose another --out, delete it, or add to it with --resume")
+
+    rows = json.loads(args.out.read_text()) if args.out.exists() else {}
+    for name, model in product(args.datasets, args.models):
+        data, recipe = datasets.load(name, args.root), recipe_for(name, model)
+        settings = {"recipe": asdict(recipe), "environment": environment(args.device)}
+        row = rows.setdefault(f"{name}/{model}", {"published": PUBLISHED[name, model], **settings, "seeds": []})
+        if any(row[key] != value for key, value in settings.items()):
+            parser.error(f"{args.out} holds {name}/{model} from another recipe or environment")
+        for seed in range(len(row["seeds"]), args.seeds):
+            result = fit(data, recipe, seed=seed, device=args.device)
+            best = result.best
+            row["seeds"].append({"seed": seed, "best_epoch": best.number, "valid": best.valid, "test": best.test})
+            print(f"{name}/{model}, seed {seed}: {best.test:.1%} after {len(result.history)} epochs", flush=True)
+            save(rows, args.out)
+    print_table(rows)
+
+
+def save(rows: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(rows, indent=1) + "\n")
+    partial.replace(path)
+
+
+def print_table(rows: dict[str, Any]) -> None:
+    print("\n| Data set and model | Seeds | Test accuracy, % | Published |\n| --- | --- | --- | --- |")
+    for name, row in rows.items():
+        test = [100 * seed["test"] for seed in row["seeds"]]
+        spread = f" ± {stdev(test):.2f}" if len(test) > 1 else ""
+        print(f"| {name} | {len(test)} | {mean(test):.2f}{spread} | {100 * row['published']:.1f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The `pyg-ext` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from pyg_ext.cli import display, tables
+
+app = typer.Typer(
+    help="Fused graph convolution and attention for PyTorch Geometric.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
+
+
+@app.command()
+def demo(device: Device = "cpu") -> None:
+    """Train GCN and GAT on a generated graph and measure them beside PyG's; then a pointer network."""
+    with display.reporting():
+        from pyg_ext.training import demo, minmax
+        from pyg_ext.training.devices import describe, resolve_device
+
+        where, data = resolve_device(device), demo.demo_graph()
+        comparisons = [demo.compare(data, recipe, where, display.note) for recipe in demo.RECIPES]
+        graph = f"{data.num_nodes:,} nodes, {data.num_edges:,} edges"
+        tables.print_comparisons(f"\nTwo layers on a generated graph ({graph}), {describe(where)}", comparisons)
+        tables.print_minmax(minmax.run("reference", long_sequences=0), minmax.PUBLISHED_ERRORS)
+
+
+@app.command()
+def train(
+    dataset: Annotated[str, Argument(help="cora, citeseer or pubmed.")],
+    model: Annotated[Literal["gcn", "gat"], Option(help="The model to train.")] = "gcn",
+    recipe: Annotated[Literal["paper"], Option(help="The settings to train it with.")] = "paper",
+    seeds: Annotated[int, Option(min=1, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,
+    epochs: Annotated[int | None, Option(min=1, metavar="N", help="Replace the recipe's most epochs.")] = None,
+    root: Annotated[
+        Path | None, Option(metavar="DIR", help="The data folder. Default: $PYG_EXT_DATA, else ./datasets.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Save the run in this new or empty folder.")] = None,
+    device: Device = "cpu",
+    json: Json = False,
+) -> None:
+    """Train on a published data set, downloading it if needed, and show the result beside the paper's."""
+    with display.reporting():
+        from pyg_ext import datasets
+        from pyg_ext.training import Epoch, recipe_for, run_experiment
+        from pyg_ext.training.devices import resolve_device
+
+        dataset, where = datasets.canonical_name(dataset), resolve_device(device)
+        settings = recipe_for(dataset, model, recipe)
+        settings = replace(settings, epochs=epochs or settings.epochs)
+        data = datasets.load(dataset, root)
+        with display.progress() as update:
+
+            def on_epoch(seed: int, epoch: Epoch) -> None:
+                text = f"seed {seed}, epoch {epoch.number}: loss {epoch.train_loss:.3f}, valid {epoch.valid:.3f}"
+                update(seed * settings.epochs + epoch.number, seeds * settings.epochs, text)
+
+            summary = run_experiment(dataset, data, settings, range(seeds), device=where, out=out, on_epoch=on_epoch)
+        if json:
+            display.print_json(asdict(summary))
+        else:
+            tables.print_summary(summary)
+        if out:
+            display.note(f"Saved the run in {out}")
+
+
+@app.command()
+def minmax(
+    recipe: Annotated[
+        Literal["reference", "sharp"], Option(help="The published recipe, or our most accurate.")
+    ] = "reference",
+    seed: Annotated[int, Option(metavar="N", help="The default repeats the published run.")] = 1273,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new or empty folder for the run. Default: one under ./runs.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Train a pointer network to find the minimum and maximum of a sequence, and draw its attention."""
+    with display.reporting():
+        from pyg_ext.training import minmax
+        from pyg_ext.training.runs import unused_folder
+
+        with display.progress() as update:
+            result = minmax.run(recipe, seed, out or unused_folder("minmax"), on_step=update)
+        if json:
+            display.print_json(result.as_dict())
+        else:
+            tables.print_minmax(result, minmax.PUBLISHED_ERRORS)
+        display.note(f"Saved the figure as {result.figure}")
+
+
+def main() -> None:
+    app(prog_name="pyg-ext")

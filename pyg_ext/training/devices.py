@@ -1,0 +1,56 @@
+"""Choosing a device, and measuring time and memory on it."""
+
+import platform
+import time
+import tracemalloc
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """The device called `name`, if this machine has it."""
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if len(available) > 1:
+        available.insert(1, "cuda")
+    if str(name) not in available:
+        raise ValueError(f"Device {str(name)!r} is not available: this machine has {', '.join(available)}")
+    return torch.device(name)
+
+
+def describe(device: torch.device) -> str:
+    """The hardware behind `device`, in a few words."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
+
+
+def clock(device: torch.device) -> float:
+    """A time in seconds, read once the device has finished its queued work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most memory that `work` holds at once, beyond what was allocated before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+
+    # The resident size would miss whatever malloc recycles, so count allocations. torch and NumPy
+    # keep separate books, and the sum of their peaks is an upper bound.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        try:
+            work()
+            _, numpy_peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return numpy_peak + max(accumulate((event.nbytes() for event in changes), initial=0))
