@@ -1,5 +1,7 @@
 """Shapes, graphs and comparisons that tests share."""
 
+from contextlib import contextmanager
+
 import torch
 from hypothesis import strategies as st
 
@@ -57,3 +59,13 @@ def assert_agree(actual, expected, tolerance=None):
         torch.testing.assert_close(
             found, wanted, rtol=0, atol=relative * scale, msg=lambda text, at=position: f"tensor {at}: {text}"
         )
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -50,12 +50,12 @@ def check_edge_range(edge_index: Tensor, num_sources: int, num_targets: int, sou
 
 def check_ptr(ptr: Tensor, length: int) -> None:
     """Checks that `ptr` cuts `length` elements into consecutive segments."""
-    offsets = ptr.cpu().numpy()
-    if offsets[0] != 0:
-        raise ValueError(f"'ptr' must start at 0, but starts at {offsets[0]}")
-    falls = offsets[1:] < offsets[:-1]
+    first, last = int(ptr[0]), int(ptr[-1])
+    if first != 0:
+        raise ValueError(f"'ptr' must start at 0, but starts at {first}")
+    falls = ptr[1:] < ptr[:-1]
     if falls.any():
-        at = int(falls.argmax())
-        raise ValueError(f"'ptr' must never fall, but goes from {offsets[at]} to {offsets[at + 1]} at ptr[{at + 1}]")
-    if offsets[-1] != length:
-        raise ValueError(f"'ptr' must end at the number of elements, {length}, but ends at {offsets[-1]}")
+        at = int(falls.nonzero()[0]) + 1
+        raise ValueError(f"'ptr' must never fall, but goes from {int(ptr[at - 1])} to {int(ptr[at])} at ptr[{at}]")
+    if last != length:
+        raise ValueError(f"'ptr' must end at the number of elements, {length}, but ends at {last}")

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels
-from pyg_ext.ops.routing import is_transformed, kernels_for
+from pyg_ext.ops.compiling import OPERATIONS, run_compiled
+from pyg_ext.ops.routing import is_fused, is_transformed, kernels_for
 from pyg_ext.ops.structures import Structure
 
 Tensors = Sequence[Tensor | None]
@@ -20,6 +21,9 @@ class Operation(ABC):
 
     An operation without a structure gets None for `edges` and `graph`.
     """
+
+    def __init_subclass__(cls) -> None:
+        OPERATIONS[cls.__name__] = cls
 
     @abstractmethod
     def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
@@ -47,25 +51,24 @@ class Operation(ABC):
         assert main is not None
         if structure is not None:
             structure.check_device(main)
-        kernels = kernels_for(main)
-        if kernels is None:
+        dtype, kernels = main.dtype, kernels_for(main)
+        compiled = torch.compiler.is_compiling() and is_fused(main) and (structure is None or structure.has_static_rows)
+        if kernels is None and not compiled:
             edges: Any = structure and structure.listed()
-            outputs = self._widened_reference(edges, inputs)
-        else:
-            graph: Any = structure and structure.graph(kernels)
-            if main.is_cpu:
-                inputs = _widened(inputs)
-            if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-                outputs = _Fused.apply(self, kernels, graph, *inputs)
-            else:
-                outputs, _ = self.forward(kernels, graph, False, *inputs)
-        return self.narrowed(outputs, main.dtype)
+            return self.narrowed(self.reference(edges, *_widened(inputs)), dtype)
+
+        if main.is_cpu:
+            inputs = _widened(inputs)
+        for_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        if kernels is None:
+            return self.narrowed(run_compiled(self, structure, for_backward, inputs), dtype)
+        graph: Any = structure and structure.graph(kernels)
+        if for_backward:
+            return self.narrowed(_Fused.apply(self, kernels, graph, *inputs), dtype)
+        return self.narrowed(self.forward(kernels, graph, False, *inputs)[0], dtype)
 
     def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
         return tuple([x if x.dtype == dtype else x.to(dtype) for x in outputs])
-
-    def _widened_reference(self, edges: EdgeList, inputs: Tensors) -> tuple[Tensor, ...]:
-        return self.reference(edges, *_widened(inputs))
 
 
 def _widened(inputs: Tensors) -> tuple[Tensor | None, ...]:
@@ -111,7 +114,7 @@ def _reference_backward(
         # Fresh views, so that inputs that are one tensor, or come from one another, each get only their own part.
         inputs = [x if x is None else x.view_as(x) for x in inputs]
         edges: Any = graph and graph.listed()
-        outputs = operation._widened_reference(edges, inputs)
+        outputs = operation.reference(edges, *_widened(inputs))
     used = [(out, grad.to(out.dtype)) for out, grad in zip(outputs, grads, strict=True) if grad is not None]
     used = [(out, grad) for out, grad in used if out.requires_grad]
     if not used:

@@ -15,7 +15,7 @@ from pyg_ext.ops.routing import kernel_obstacle
 from pyg_ext.ops.sparse import entries
 from pyg_ext.ops.structures import Edges
 
-# Below this many multiplications, torch's lower overhead wins.
+# Below this many multiplications, torch's lower overhead wins. A compiled call must not depend on its size.
 _MIN_WORK = 2**23
 
 
@@ -29,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x.is_cpu
         and kernel_obstacle(x) is None
         and x.dim() == 2
-        and x.size(0) * weight.numel() >= _MIN_WORK
+        and (torch.compiler.is_compiling() or x.size(0) * weight.numel() >= _MIN_WORK)
         and x.dtype == weight.dtype
         and x.element_size() >= 4
         and not torch.is_autocast_enabled("cpu")

@@ -16,11 +16,13 @@ from pyg_ext.kernels.interface import Kernels
 
 Route = Literal["auto", "messages", "reference", "fused"]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class _Choice(threading.local):
-    route: Route = "auto"
+    def __init__(self) -> None:
+        self.route: Route = "auto"
 
 
 _choice = _Choice()
@@ -54,20 +56,26 @@ def give_way(obstacle: str) -> None:
         raise RuntimeError(f"backend('fused') can't serve this call: {obstacle}")
 
 
-def kernels_for(data: Tensor) -> Kernels | None:
-    """The fused back end for a call on `data`, or None if it takes plain torch."""
+def is_fused(data: Tensor) -> bool:
+    """Whether a call on `data` takes the kernels, rather than plain torch."""
     if _choice.route in ("messages", "reference"):
-        return None
+        return False
     if obstacle := kernel_obstacle(data):
         give_way(obstacle)
+    return not obstacle
+
+
+def kernels_for(data: Tensor) -> Kernels | None:
+    """The fused back end, if a call on `data` takes it and runs now. A compiled call runs later."""
+    if torch.compiler.is_compiling() or not is_fused(data):
         return None
-    return load_kernels(data.device.type)
+    return load_kernels("cpu" if data.is_cpu else "cuda")
 
 
 def kernel_obstacle(data: Tensor) -> str | None:
     """Why no kernel can run on `data` just now, if so."""
-    if torch.compiler.is_compiling():
-        return "the call is being compiled or exported"
+    if torch.compiler.is_exporting():
+        return "an exported program must run without this package"
     if torch.jit.is_tracing():
         return "torch.jit.trace would bake this graph into the model"
     if is_transformed():
@@ -76,7 +84,7 @@ def kernel_obstacle(data: Tensor) -> str | None:
         return f"the kernels take plain tensors, not a {type(data).__name__}"
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
-    if not data.is_cpu and not (data.is_cuda and _has_triton()):
+    if not data.is_cpu and not (data.is_cuda and _HAS_TRITON):
         return f"the kernels need a CPU, or CUDA with Triton, and the data is on {data.device}"
     return None
 
@@ -88,8 +96,3 @@ def is_transformed() -> bool:
 @functools.cache
 def load_kernels(device_type: str) -> Kernels:
     return cast(Kernels, importlib.import_module(f"pyg_ext.kernels.{device_type}"))
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None

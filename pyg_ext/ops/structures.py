@@ -1,7 +1,6 @@
 """The index arguments of a call, turned on demand into a cached `Graph` or a plain `EdgeList`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -28,11 +27,12 @@ class Structure(ABC):
     index: Tensor
     name: str  # of the argument, for errors
     num_edge_ids: int
+    has_static_rows = True  # whether `num_rows` is known without reading the indices
     _graph: Graph | None = None
 
     def graph(self, kernels: Kernels) -> Graph:
         if self._graph is None:
-            self._graph = derive(self.index, self.recipe, lambda: self._checked_build(kernels), kernels)
+            self._graph = derive(self.index, (type(self), self.sizes), lambda: self._checked_build(kernels), kernels)
         return self._graph
 
     def listed(self) -> EdgeList:
@@ -58,8 +58,13 @@ class Structure(ABC):
 
     @property
     @abstractmethod
-    def recipe(self) -> Hashable:
-        """All that decides the graph, besides `index`."""
+    def sizes(self) -> tuple[int | None, ...]:
+        """The constructor's arguments after `index`: all else that decides the graph."""
+
+    @property
+    @abstractmethod
+    def num_rows(self) -> int:
+        """The number of targets or segments."""
 
     @abstractmethod
     def _check(self) -> None: ...
@@ -95,8 +100,12 @@ class Edges(Structure):
         self.num_edge_ids = index.size(1) + (num_loops or 0)
 
     @property
-    def recipe(self) -> Hashable:
+    def sizes(self) -> tuple[int | None, ...]:
         return self.num_sources, self.num_targets, self.num_loops, self.source_row
+
+    @property
+    def num_rows(self) -> int:
+        return self.num_targets
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """The sources and targets of the input's edges."""
@@ -134,28 +143,30 @@ class Groups(Structure):
         self.index = _plain(index)
         self.num_edge_ids = length
         self.name = name
+        self.has_static_rows = num_segments is not None
         self._num_segments = num_segments
 
     @property
-    def recipe(self) -> Hashable:
-        return (self._num_segments,)
+    def sizes(self) -> tuple[int | None, ...]:
+        return self.num_edge_ids, self._num_segments
 
-    def _count(self) -> int:
+    @property
+    def num_rows(self) -> int:
         if self._num_segments is not None:
             return self._num_segments
         return max(int(self.index.max()) + 1, 0) if self.num_edge_ids else 0
 
     def _check(self) -> None:
-        count = self._count()
+        count = self.num_rows
         check_node_count(count, f"segments in '{self.name}'")
         check_ids(self.index, count, self.name, "segments")
 
     def _build(self, kernels: Kernels) -> Graph:
-        return Graph(kernels.group(self.index, self._count()), None, self.num_edge_ids)
+        return Graph(kernels.group(self.index, self.num_rows), None, self.num_edge_ids)
 
     def _list(self) -> EdgeList:
         position = torch.arange(self.num_edge_ids, device=self.index.device)
-        return EdgeList(position, self.index.long(), position, self._count(), self.num_edge_ids)
+        return EdgeList(position, self.index.long(), position, self.num_rows, self.num_edge_ids)
 
 
 class Offsets(Structure):
@@ -171,8 +182,12 @@ class Offsets(Structure):
         self.num_edge_ids = length
 
     @property
-    def recipe(self) -> Hashable:
-        return "ptr", self.num_edge_ids
+    def sizes(self) -> tuple[int | None, ...]:
+        return (self.num_edge_ids,)
+
+    @property
+    def num_rows(self) -> int:
+        return self.index.size(0) - 1
 
     def _check(self) -> None:
         check_ptr(self.index, self.num_edge_ids)
@@ -187,16 +202,7 @@ class Offsets(Structure):
         target = torch.repeat_interleave(ptr.diff(), output_size=self.num_edge_ids)
         # Reductions by offsets have no rule for torch.func.
         offsets = None if is_transformed() else ptr
-        return EdgeList(position, target, position, ptr.size(0) - 1, self.num_edge_ids, offsets)
-
-
-def segments(index: Tensor | None, ptr: Tensor | None, length: int, count: int | None, name: str) -> Structure:
-    """`length` elements in `count` segments, by `ptr` if it is given, and otherwise by `index`, called `name`."""
-    if ptr is not None:
-        return Offsets(ptr, length)
-    if index is None:
-        raise ValueError(f"Pass '{name}' or 'ptr', to say which elements belong together")
-    return Groups(index, length, count, name)
+        return EdgeList(position, target, position, self.num_rows, self.num_edge_ids, offsets)
 
 
 def _plain(index: Tensor) -> Tensor:

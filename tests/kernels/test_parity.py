@@ -11,7 +11,16 @@ from pyg_ext.kernels.interface import Form, Message, Score
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.attention import node_scores, softmax_and_sum
 from pyg_ext.ops.structures import Edges, Groups, Offsets
-from tests.support import HEAD_SHAPES, SMALL_SHAPE, WIDTHS, assert_agree, graphs, random_edges, with_gradients
+from tests.support import (
+    HEAD_SHAPES,
+    SMALL_SHAPE,
+    WIDTHS,
+    assert_agree,
+    graphs,
+    random_edges,
+    torch_threads,
+    with_gradients,
+)
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -129,14 +138,10 @@ def test_hubs_that_are_cut_into_pieces(device, threads, variant):
     edge_index = random_edges(500, 60_000)
     edge_index[1, :35_000], edge_index[0, 25_000:] = 7, 9
     graph = edge_index, 500, 500
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with torch_threads(threads):
         check_aggregate(edges_of(graph, variant, device), 7, [True, True, True, variant, True], device)
         for form in Form:
             check_attention(graph, form, SMALL_SHAPE, [variant] + [True] * 4, device, tolerance=5e-4)
             check_attention(graph, form, SMALL_SHAPE, [variant] + [False] * 4, device, tolerance=5e-4)
         segments = segments_of(graph, variant, device)
         check(lambda src: ops.segment_softmax(src, **{segments.name: segments.index}), [(60_000, 3)], device)
-    finally:
-        torch.set_num_threads(before)

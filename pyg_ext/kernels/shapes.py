@@ -1,0 +1,49 @@
+"""The forward kernels' results without their values, for a compiler that plans ahead."""
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import Csr, Graph
+from pyg_ext.kernels.interface import Attended, Dropout, Message, Score
+
+
+def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
+    return message.x.new_empty(rows.num_rows, message.x.size(1))
+
+
+def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(_sums(x, *x.shape[:2]) for _ in vectors)
+
+
+def attention(
+    graph: Graph,
+    score: Score,
+    value: Tensor,
+    bias: Tensor | None,
+    dropout: Dropout | None,
+    *,
+    for_backward: bool,
+    with_weights: bool,
+) -> Attended:
+    targets, heads = score.target.shape[:2]
+    output = value.new_empty(targets, heads, value.size(-1))
+    weights = value.new_empty(graph.num_edge_ids, heads) if with_weights else None
+    return Attended(
+        output, torch.empty_like(output) if for_backward else None, _sums(value, targets, 2, heads), weights
+    )
+
+
+def segment_softmax(rows: Csr, src: Tensor, log: bool) -> tuple[Tensor, Tensor]:
+    return src.new_empty(src.shape), _sums(src, rows.num_rows, 2, src.size(1))
+
+
+def dropout(x: Tensor, dropout: Dropout) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return left.new_empty(left.size(0), right.size(1))
+
+
+def _sums(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))

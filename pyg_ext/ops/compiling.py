@@ -1,0 +1,105 @@
+"""Keeps the fused kernels under `torch.compile`, as two opaque torch operators that serve every `Operation`.
+
+They take the index tensor and look the graph up when they run, so a new graph needs no new program.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from pyg_ext.graph import Csr, Graph
+from pyg_ext.kernels import shapes
+from pyg_ext.ops import routing
+from pyg_ext.ops.structures import Edges, Groups, Offsets, Structure
+
+OPERATIONS: dict[str, Any] = {}
+_STRUCTURES: dict[str, Any] = {kind.__name__: kind for kind in (Edges, Groups, Offsets)}
+_NO_SIZE = -1  # stands for None in a list of sizes
+_CALL = "str operation, float[] options, str structure, Tensor? index, SymInt[] sizes, Tensor?[] inputs"
+
+torch.library.define("pyg_ext::forward", f"({_CALL}, bool for_backward) -> (Tensor[], Tensor[])")
+torch.library.define("pyg_ext::backward", f"({_CALL}, bool[] needed, Tensor[] grads, Tensor[] saved) -> Tensor[]")
+
+
+def run_compiled(
+    operation: Any, structure: Structure | None, for_backward: bool, inputs: Sequence[Tensor | None]
+) -> tuple[Tensor, ...]:
+    values = [getattr(operation, field.name) for field in dataclasses.fields(operation)]
+    options = [guard_scalar(float(value.value if isinstance(value, Enum) else value)) for value in values]
+    where: Any = "", None, []
+    if structure is not None:
+        sizes = [_NO_SIZE if size is None else size for size in structure.sizes]
+        where = type(structure).__name__, structure.index, sizes
+    return _run(type(operation).__name__, options, *where, list(inputs), for_backward)
+
+
+def _rebuild(name: str, options: list[float], kind: str, index: Tensor | None, sizes: list[int]) -> tuple[Any, Any]:
+    fields: Any = dataclasses.fields(OPERATIONS[name])
+    operation = OPERATIONS[name](*(field.type(option) for field, option in zip(fields, options, strict=True)))
+    if index is None:
+        return operation, None
+    return operation, _STRUCTURES[kind](index, *(None if size == _NO_SIZE else size for size in sizes))
+
+
+def _packed(outputs: Sequence[Tensor], saved: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
+    """A list of results can't hold None, so an empty boolean tensor stands for it."""
+    return list(outputs), [outputs[0].new_empty(0, dtype=torch.bool) if x is None else x for x in saved]
+
+
+@torch.library.impl("pyg_ext::forward", ("cpu", "cuda"))
+def _forward(*call: Any) -> tuple[list[Tensor], list[Tensor]]:
+    (operation, structure), (inputs, for_backward) = _rebuild(*call[:5]), call[5:]
+    kernels = routing.load_kernels(inputs[0].device.type)
+    return _packed(*operation.forward(kernels, structure and structure.graph(kernels), for_backward, *inputs))
+
+
+@torch.library.register_fake("pyg_ext::forward")
+def _forward_shapes(*call: Any) -> tuple[list[Tensor], list[Tensor]]:
+    (operation, structure), (inputs, for_backward) = _rebuild(*call[:5]), call[5:]
+    graph = None
+    if structure is not None:
+        rows = Csr(structure.index.new_empty(structure.num_rows + 1), None, None, structure.num_edge_ids)
+        graph = Graph(rows, None, structure.num_edge_ids)
+    return _packed(*operation.forward(shapes, graph, for_backward, *inputs))
+
+
+@torch.library.impl("pyg_ext::backward", ("cpu", "cuda"))
+def _backward(*call: Any) -> list[Tensor]:
+    (operation, structure), (inputs, needed, grads, saved) = _rebuild(*call[:5]), call[5:]
+    kernels = routing.load_kernels(inputs[0].device.type)
+    saved = [None if x.dtype == torch.bool else x for x in saved]
+    found = operation.backward(kernels, structure and structure.graph(kernels), needed, grads, saved, *inputs)
+    return [grad.to(x.dtype).contiguous() for grad, x, need in zip(found, inputs, needed, strict=True) if need]
+
+
+@torch.library.register_fake("pyg_ext::backward")
+def _backward_shapes(*call: Any) -> list[Tensor]:
+    inputs, needed = call[5:7]
+    return [x.new_empty(x.shape) for x, need in zip(inputs, needed, strict=True) if need]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, saved = torch.ops.pyg_ext.forward(*call, inputs, True)
+        ctx.call, ctx.num_inputs = call, len(inputs)
+        ctx.save_for_backward(*inputs, *saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs, saved = tensors[: ctx.num_inputs], tensors[ctx.num_inputs :]
+        found = iter(torch.ops.pyg_ext.backward(*ctx.call, inputs, needed, grads, saved))
+        return None, *[next(found) if need else None for need in needed]
+
+
+@torch.compiler.allow_in_graph
+def _run(*call: Any) -> tuple[Tensor, ...]:
+    inputs, for_backward = call[5:]
+    return _Differentiable.apply(call[:5], *inputs) if for_backward else tuple(torch.ops.pyg_ext.forward(*call)[0])

@@ -1,0 +1,88 @@
+"""What is particular to the CPU kernels: arithmetic, tiles, bounds and repeatability."""
+
+import ctypes
+import mmap
+import sys
+
+import pytest
+import torch
+
+from pyg_ext import ops
+from pyg_ext.kernels import cpu
+from pyg_ext.kernels.cpu import dense, threads
+from pyg_ext.kernels.interface import Form
+from tests.kernels.test_parity import check_aggregate, check_attention, edges_of
+from tests.support import SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(("dtype", "least", "error"), [(torch.float32, -69, 5e-7), (torch.float64, -649, 1e-15)])
+def test_the_polynomial_exp_is_accurate_over_its_range(dtype, least, error):
+    scores = torch.linspace(least, 0, 30_000, dtype=dtype).view(-1, 3)
+    pairs = torch.stack([scores, torch.zeros_like(scores)], 1).flatten(0, 1)
+    found = ops.segment_softmax(pairs, ptr=torch.arange(0, pairs.size(0) + 1, 2))[::2]
+    torch.testing.assert_close(found.double(), scores.double().sigmoid(), rtol=error, atol=0)
+
+
+def test_nan_stays_in_its_own_segment():
+    src = torch.tensor([0.0, torch.nan, 1.0, 1.0])
+    assert ops.segment_softmax(src, ptr=torch.tensor([0, 2, 4])).nan_to_num(7).tolist() == [7, 7, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 47), (1003, 300, 47), (47, 5003, 47), (5, 0, 47), (0, 5, 47)], ids=str)
+def test_matmul(monkeypatch, own, shape):
+    monkeypatch.setattr(dense, "_OWN_MATMUL", own)
+    height, depth, width = shape
+    right, bias = torch.randn(width, depth).t(), torch.randn(width)
+    for left in (torch.randn(height, depth), torch.randn(depth, height).t(), torch.randn(1).expand(height, depth)):
+        expected = left.double() @ right.double()
+        with torch_threads(3):
+            assert_agree([cpu.matmul(left, right), cpu.matmul(left, right, bias)], [expected, expected + bias])
+
+
+def attend_on_a_large_graph():
+    torch.manual_seed(0)
+    heads = SMALL_SHAPE[0]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((900, *SMALL_SHAPE), (900, heads), (900, heads))]
+    return with_gradients(ops.graph_attention(*inputs, random_edges(900, 40_000), dropout=0.5), inputs)
+
+
+def test_the_same_seed_gives_the_same_bits_with_or_without_openmp(monkeypatch):
+    with torch_threads(4):
+        first, second = attend_on_a_large_graph(), attend_on_a_large_graph()
+        monkeypatch.setattr(threads, "_openmp", None)
+        third = attend_on_a_large_graph()
+    assert all(torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(first, second, third, strict=True))
+
+
+def before_a_guard_page(tensor):
+    """A copy whose last byte is the last one that may be read."""
+    pages = -(-tensor.nbytes // mmap.PAGESIZE)
+    memory = torch.frombuffer(mmap.mmap(-1, (pages + 1) * mmap.PAGESIZE), dtype=torch.uint8)
+    end = pages * mmap.PAGESIZE
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + end), mmap.PAGESIZE, 0) == 0
+    return memory[end - tensor.nbytes : end].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("shape", [SMALL_SHAPE, (3, 50), (1, 150)], ids=str)
+def test_a_short_tile_reads_nothing_past_its_array(shape):
+    edge_index = torch.tensor([[4, 4, 0], [4, 0, 4]])
+    inputs = [torch.randn(5, *shape), torch.randn(5, shape[0]), torch.randn(5, shape[0]), edge_index]
+    assert torch.equal(ops.graph_attention(*map(before_a_guard_page, inputs)), ops.graph_attention(*inputs))
+
+
+@pytest.mark.slow
+def test_a_sweep_of_widths():
+    edges = edges_of((random_edges(20, 90), 20, 20), True, CPU)
+    for width in [*range(140), 255, 256, 257, 509, 1024]:
+        check_aggregate(edges, width, [True] * 5, CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 1), (16, 1), (17, 2), (5, 16), (4, 64), (2, 256), (3, 131), (33, 3)], ids=str)
+@pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
+def test_a_sweep_of_heads(form, shape):
+    check_attention((random_edges(20, 90), 20, 20), form, shape, [True] * 5, CPU)
