@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pyg_ext import nn, ops
     from pyg_ext.nn.accelerating import accelerate
-from pyg_ext.ops.routing import backend
+    from pyg_ext.ops.routing import backend
 
 __all__ = ["accelerate", "backend", "nn", "ops"]
 
