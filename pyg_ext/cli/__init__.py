@@ -31,7 +31,7 @@ def demo(device: Device = "cpu") -> None:
         where, data = resolve_device(device), demo.demo_graph()
         comparisons = [demo.compare(data, recipe, where, display.note) for recipe in demo.RECIPES]
         graph = f"{data.num_nodes:,} nodes, {data.num_edges:,} edges"
-        tables.print_comparisons(f"\nTwo layers on a generated graph ({graph}), {describe(where)}", comparisons)
+        tables.print_comparisons(f"\nA generated graph ({graph}) on {describe(where)}", comparisons)
         tables.print_minmax(minmax.run("reference", long_sequences=0), minmax.PUBLISHED_ERRORS)
 
 
@@ -41,7 +41,7 @@ def train(
     model: Annotated[Literal["gcn", "gat"], Option(help="The model to train.")] = "gcn",
     recipe: Annotated[Literal["paper"], Option(help="The settings to train it with.")] = "paper",
     seeds: Annotated[int, Option(min=1, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,
-    epochs: Annotated[int | None, Option(min=1, metavar="N", help="Replace the recipe's most epochs.")] = None,
+    epochs: Annotated[int | None, Option(min=1, metavar="N", help="Train at most N epochs a seed.")] = None,
     root: Annotated[
         Path | None, Option(metavar="DIR", help="The data folder. Default: $PYG_EXT_DATA, else ./datasets.")
     ] = None,

@@ -30,6 +30,8 @@ class _NoteHandler(logging.Handler):
 @contextmanager
 def reporting() -> Iterator[None]:
     """Show the library's notes, and end an expected failure with one line and exit status 1."""
+    from torch import OutOfMemoryError
+
     from pyg_ext.datasets import DatasetError
 
     log, handler = logging.getLogger("pyg_ext"), _NoteHandler()
@@ -39,7 +41,7 @@ def reporting() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # typer ends quietly when a reader such as `head` has left.
-    except (DatasetError, FloatingPointError, OSError, ValueError) as error:
+    except (DatasetError, FloatingPointError, OSError, OutOfMemoryError, ValueError) as error:
         note(f"Error: {' '.join(str(error).splitlines())}")
         raise typer.Exit(1) from error
     finally:

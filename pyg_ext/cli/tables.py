@@ -38,7 +38,8 @@ def print_comparisons(title: str, comparisons: Sequence[Comparison]) -> None:
         title,
         ["Model", "Time", "Peak memory", "Test accuracy", "Agreement"],
         rows,
-        "Time and memory are for one forward and backward pass with the same trained weights. Agreement is "
+        "Time and memory are for one forward and backward pass through two layers, with the same trained "
+        "weights. Agreement is "
         "the largest relative difference from PyG's outputs, and from its gradients.",
     )
 
@@ -50,10 +51,10 @@ def print_minmax(result: Result, published: tuple[float, float]) -> None:
         *([f"{int(length):,}, both", f"{error:.3%}", ""] for length, error in result.error_by_length.items()),
     ]
     print_table(
-        f"Pointer network on min/max, trained on lengths 5 to 14 ({result.recipe} recipe, seed {result.seed})",
+        f"Pointer network on min/max: {result.recipe} recipe, seed {result.seed}",
         ["Length, query", "Wrong position", "Published"],
         rows,
-        f"Lengths 15 to 24: {result.sequences:,} sequences, validation loss {result.valid_loss:.3g}.",
+        f"Trained on lengths 5 to 14. Loss on {result.sequences:,} sequences of 15 to 24: {result.valid_loss:.3g}.",
     )
 
 

@@ -1,5 +1,6 @@
 """Choosing a device, and measuring time and memory on it."""
 
+import os
 import platform
 import time
 import tracemalloc
@@ -23,7 +24,8 @@ def describe(device: torch.device) -> str:
     """The hardware behind `device`, in a few words."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
+    threads = torch.get_num_threads()
+    return f"{platform.machine()} CPU, {threads} thread{'s' if threads > 1 else ''}"
 
 
 def clock(device: torch.device) -> float:
@@ -41,6 +43,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports each start and stop on stderr.
     # The resident size would miss whatever malloc recycles, so count allocations. torch and NumPy
     # keep separate books, and the sum of their peaks is an upper bound.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
