@@ -140,7 +140,7 @@ class Bench(ExitStack):
         other_shape = replace(case, work=replace(case.work, width=case.work.width * 3 // 8))
         turns: dict[str, list[list[float]]] = {stage: [] for stage in STAGES}
         for _ in range(min(self.settings.rounds, FEWEST_ROUNDS)):
-            cache = tempfile.mkdtemp(dir=self.folder)
+            cache = Path(tempfile.mkdtemp(dir=self.folder))
             for stage in STAGES:
                 with closing(self._load(other_shape if stage == "new-shape" else case, "ours")) as worker:
                     turns[stage].append([worker.ask("first_call", cache)])

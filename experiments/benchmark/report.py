@@ -103,20 +103,20 @@ def table(rows: list[Record], measure: str) -> list[str]:
     return [f"| {' | '.join(cells)} |" for cells in lines]
 
 
-def setup(run: Record) -> str:
-    versions = [
-        f"{TITLES[name]}: " + ", ".join(f"{package} {version}" for package, version in found.items())
-        for name, found in sorted(run["versions"].items(), key=lambda item: item[0] != "ours")
-    ]
-    route = "" if run["backend"] == "auto" else f', `backend("{run["backend"]}")`'
-    return f"- {run['hardware']}; threads: {run['threads']}{route}. {'. '.join(versions)}."
+def setup(run: Record) -> list[str]:
+    route = "" if run["backend"] == "auto" else f'; `backend("{run["backend"]}")`'
+    lines = [f"- {run['hardware']}; threads: {run['threads']}{route}"]
+    for name, found in sorted(run["versions"].items(), key=lambda item: item[0] != "ours"):
+        owner = "" if name == "ours" else f"For {TITLES[name]}: "
+        lines.append(f"- {owner}" + ", ".join(f"{package} {version}" for package, version in found.items()))
+    return lines
 
 
 def markdown(results: Record) -> str:
     rows = list(results["cases"].values())
     targets = [target["met"] for each in rows for target in each["targets"]]
     lines = [f"{sum(targets)} of {len(targets)} targets are met. Measured on:", ""]
-    lines += dict.fromkeys(setup(run) for run in results["runs"].values())
+    lines += dict.fromkeys(line for run in results["runs"].values() for line in setup(run))
     for group, title in GROUPS.items():
         if members := [each for each in rows if each["group"] == group]:
             lines += ["", f"## {title}", "", "Time, in ms:", "", *table(members, "seconds")]

@@ -80,10 +80,15 @@ class Runner:
     def first_call(self, cache: Path) -> float:
         """Seconds from before `import pyg_ext` to the end of the first call, with this kernel cache."""
         os.environ["NUMBA_CACHE_DIR"] = str(cache)
+        if "numba" in sys.modules:  # PyG imports it, and it reads its settings then.
+            sys.modules["numba.core.config"].reload_config()
         start = time.perf_counter()
         self.job = self.work.job(self.contender, self.samples)
         self._time()
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        if not any(cache.rglob("*.nbi")):
+            raise RuntimeError("no kernel was compiled into the given cache, so this would time something else")
+        return seconds
 
     def extra_memory(self) -> int:
         """Peak bytes, beyond the inputs, of a call on a graph not seen before: its structure counts."""

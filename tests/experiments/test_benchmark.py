@@ -65,6 +65,12 @@ def test_extra_memory_sees_the_edge_tensors(bench):
     assert figures["csr"]["bytes"] < edge_tensor < figures["pyg"]["bytes"] < 6 * edge_tensor
 
 
+def test_startup_compiles_into_its_own_empty_cache(bench):
+    figures = measure(bench, tiny("startup-gcn"), "ours", rounds=1)
+    assert [found["status"] for found in figures.values()] == ["ok"] * 3
+    assert len({index.relative_to(bench.folder).parts[0] for index in bench.folder.rglob("*.nbi")}) == 1
+
+
 def test_peers_that_are_absent_or_too_large_are_named(bench, monkeypatch):
     monkeypatch.setattr("experiments.benchmark.measure.LIVE_EDGE_TENSORS", 10**9)
     figures = measure(bench, tiny("cora-gcn"), "pyg", "csr", "dgl")
