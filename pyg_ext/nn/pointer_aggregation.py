@@ -41,7 +41,7 @@ class PointerAggregation(Aggregation):
     def in_channels(self) -> int:
         """The width of `x`; -1 until a lazy module has seen an input."""
         weight = self.lin_context.weight
-        return -1 if torch.nn.parameter.is_lazy(weight) else weight.size(1)
+        return -1 if isinstance(weight, torch.nn.UninitializedParameter) else weight.size(1)
 
     def reset_parameters(self) -> None:
         torch.nn.init.normal_(self.query, std=self.hidden_channels**-0.5)

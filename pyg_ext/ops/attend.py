@@ -68,7 +68,7 @@ def _within(sizes: Tensor | Sequence[int] | None, context: Tensor) -> Tensor:
     """Which of the `[B, N]` positions come before their sequence's end."""
     sequences, positions = context.shape[:2]
     if sizes is None:
-        return context.new_ones(sequences, positions, dtype=torch.bool)
+        return torch.ones(sequences, positions, dtype=torch.bool, device=context.device)
     lengths = torch.as_tensor(sizes, device=context.device)
     if lengths.shape != (sequences,):
         raise ValueError(
@@ -78,9 +78,9 @@ def _within(sizes: Tensor | Sequence[int] | None, context: Tensor) -> Tensor:
     if sequences and (lengths.is_floating_point() or lengths.dtype == torch.bool):
         raise ValueError(f"'context_sizes' must hold integers, but holds {lengths.dtype}")
     lengths = lengths.long()
-    outside = lengths[(lengths < 0) | (lengths > positions)]
-    if outside.numel():
-        raise ValueError(f"'context_sizes' holds {int(outside[0])}, but 'context' has {positions} positions")
+    outside = (lengths < 0) | (lengths > positions)
+    if not torch.compiler.is_compiling() and outside.any():
+        raise ValueError(f"'context_sizes' holds {int(lengths[outside][0])}, but 'context' has {positions} positions")
     return torch.arange(positions, device=context.device) < lengths[:, None]
 
 

@@ -134,6 +134,18 @@ def test_aggregation_treats_other_dimensions_apart(device, form, copies, dim):
     assert_agree(aggr(x.movedim(0, dim), *where, dim_size=COUNT, dim=dim), expected.movedim(0, dim))
 
 
+@pytest.mark.slow
+def test_the_layers_compile_whole():
+    net, query, x = network()
+    aggr, index = PointerAggregation(10, 7, num_queries=2), grouping(LENGTHS)[0]
+
+    def outputs(x):
+        return net(query, x, index), net.log_probs(query, x, index), aggr(x, index, dim_size=COUNT)
+
+    compiled = torch.compile(outputs, fullgraph=True, backend="aot_eager")
+    assert_agree(with_gradients(compiled(x), [x]), with_gradients(outputs(x), [x]))
+
+
 def test_aggregation_inside_pyg():
     aggr, x, edge_index = PointerAggregation(16), torch.randn(9, 16), random_edges(9, 30)
     expected = pooled(aggr, x[edge_index[0]], edge_index[1], 9)

@@ -83,6 +83,12 @@ def test_a_query_that_sees_nothing_gets_zeros(device, route):
     assert all(grad.isfinite().all() for grad in grads)
 
 
+def test_vmap():
+    query, context, value = operands()
+    found = torch.vmap(lambda one: attend(query, one, value))(torch.stack([context, -context]))
+    assert_agree(list(found), [padded(query, one, value)[1] for one in (context, -context)])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

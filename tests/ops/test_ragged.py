@@ -132,7 +132,7 @@ def test_nan_shows_in_its_own_sequence_alone(device, route):
 @pytest.mark.parametrize("sizes", [(100_003,), (2, 100_003, 0, 5)])
 @pytest.mark.parametrize("hidden", [0, 60_000])
 def test_one_long_sequence_among_threads(device, form, sizes, hidden):
-    inputs = operands(sizes, device=device)
+    inputs = operands(sizes, device=device, dtype=torch.float64)  # float32 would blur tiny weights
     inputs[3].data[:hidden, 0] = -torch.inf  # so that some thread's whole share is hidden
     with threads(3), backend("fused"):
         assert_matches_loop(inputs if hidden else inputs[:3], *grouping(sizes, form, device))

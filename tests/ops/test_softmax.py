@@ -135,7 +135,7 @@ def test_nan_shows_in_its_own_group_and_column_alone(device, route, log, width, 
 @pytest.mark.parametrize("width", [1, 7])
 def test_one_long_segment_among_threads(device, form, log, width):
     sizes = (2, 150_001, 0, 5)
-    src = 3 * torch.randn(sum(sizes), width, device=device)
+    src = 3 * torch.randn(sum(sizes), width, device=device, dtype=torch.float64)  # float32 would blur tiny weights
     src[2:90_000] = -INF  # so that some thread's whole share is hidden
     with threads(3), backend("fused"):
         assert_matches_loop(src.requires_grad_(), *grouping(sizes, form, device), log)
