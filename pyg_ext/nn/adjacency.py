@@ -42,7 +42,7 @@ class Adjacency:
                 num_targets = given.num_cols
             if num_targets is None:
                 num_targets = num_sources
-        num_loops = torch.sym_min(num_sources, num_targets) if loops else None
+        num_loops = min(num_sources, num_targets) if loops else None
         if flow != "source_to_target":
             num_targets = num_sources  # against the flow, PyG gives a row for each source
         self.edges = Edges(index, num_sources, num_targets, num_loops, source_row)

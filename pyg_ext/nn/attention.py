@@ -106,13 +106,13 @@ class AttentionLayer(Layer):
     ) -> tuple[Tensor, OptTensor]:
         """The output and the attention, for each set of features along any leading dimensions."""
         if source.dim() > 2:
-            targets = [None] * len(source) if target is None else target.unbind()
+            sources = _sets(source)
             results: Any = [
                 self._attend_each(*pair, is_pair, adjacency, edge_attr, fuses, with_weights)
-                for pair in zip(source.unbind(), targets, strict=True)
+                for pair in zip(sources, [None] * len(sources) if target is None else _sets(target), strict=True)
             ]
             outs, all_weights = zip(*results, strict=True)
-            return torch.stack(outs), torch.stack(all_weights) if with_weights else None
+            return torch.stack(outs)[: len(source)], torch.stack(all_weights)[: len(source)] if with_weights else None
 
         h = self._project(source, target, is_pair)
         heads, res, bias = self.heads, self.res, self.bias
@@ -168,3 +168,8 @@ class AttentionLayer(Layer):
 
 def _mean_of_heads(out: Tensor) -> Tensor:
     return out.squeeze(1) if out.size(1) == 1 else out.mean(1)
+
+
+def _sets(x: Tensor) -> tuple[Tensor, ...]:
+    """An empty batch gives one set of zeros, from which the result takes its shape."""
+    return x.unbind() or (x.sum(0),)

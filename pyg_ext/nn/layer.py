@@ -7,7 +7,6 @@ from torch import Tensor
 from torch_geometric.inspector import Inspector
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
-from pyg_ext.nn.adjacency import Adjacency
 from pyg_ext.nn.linear import is_watched
 from pyg_ext.ops.routing import current_route, give_way
 
@@ -82,16 +81,6 @@ class Layer(MessagePassing):
 
     def _averages(self) -> bool:
         return type(self._modules.get("aggr_module")) is MeanAggregation
-
-    def _obstacle_to_summing(self, x: Tensor, adjacency: Adjacency) -> str | None:
-        """For the layers whose message is a multiple of `x_j`."""
-        if not x.is_floating_point():
-            return f"'x' is {x.dtype}"
-        if self.node_dim not in (-2, x.dim() - 2) or x.dim() < 2:
-            return "the nodes are not in the last dimension but one of 'x'"
-        if adjacency.is_matrix and not (self.fuse and self.aggr in (("mean",) if self._averages() else ("sum", "add"))):
-            return "with a sparse adjacency, 'fuse' must be on and 'aggr' must be 'sum' or 'mean'"
-        return None
 
 
 class _NamesakeInspector(Inspector):

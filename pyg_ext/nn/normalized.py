@@ -35,8 +35,6 @@ class NormalizedLayer(SummingLayer):
                 f"'{type(self).__name__}' takes 'x' as one tensor, but got a {type(x).__name__}; "
                 "for a bipartite graph, use SAGEConv, GraphConv or GATConv"
             )
-        if x.dim() < 2 and self.node_dim == -2:
-            raise ValueError(f"'x' must have shape [nodes, features], but has {list(x.shape)}; pass x.unsqueeze(-1)")
         if DenseBatch.matches(edge_index):
             if edge_weight is not None:
                 raise ValueError("The entries of a dense adjacency are its weights; pass no 'edge_weight'")
@@ -44,7 +42,7 @@ class NormalizedLayer(SummingLayer):
             weight = batch.per_edge(edge_index, "adj")
             return batch.per_graph(self._convolve(batch.x, batch.edge_index, weight, norm, loop_fill, lin, bias))
 
-        count = x.size(self.node_dim)
+        count = self._count_nodes(x)
         adjacency = Adjacency(edge_index, self.flow, count, count, loops=loop_fill is not None)
         edges = adjacency.edges
         given = adjacency.values if adjacency.is_matrix else edge_weight
@@ -81,7 +79,7 @@ class NormalizedLayer(SummingLayer):
             adjacency.edges.check_if_readable()
             if adjacency.is_matrix:
                 return self.propagate(adjacency.given, x=x, edge_weight=edge_weight)
-            return self.propagate(adjacency.edges.index, x=widened(x), edge_weight=weight)
+            return self.propagate(adjacency.edges.index.long(), x=widened(x), edge_weight=weight)
         listed = adjacency.listed()
         normalized = target_scale.index_select(0, listed.target)
         if source_scale is not None:

@@ -34,16 +34,16 @@ class SummingLayer(Layer):
             weights: `edge_weight`, for a layer whose `message` takes it.
         """
         source, target = x
-        count = None if target is None else target.size(self.node_dim)
-        adjacency = Adjacency(edge_index, self.flow, source.size(self.node_dim), count, size)
+        count = None if target is None else self._count_nodes(target)
+        adjacency = Adjacency(edge_index, self.flow, self._count_nodes(source), count, size)
         edges = adjacency.edges
         if with_root and target is not None:
             adjacency.check_targets(target, self.node_dim)
         # PyG applies the values of a torch.sparse matrix in every layer, and a SparseTensor's only in weighted ones.
         uses_values = adjacency.is_matrix and (bool(weights) or isinstance(edge_index, Tensor))
         given = adjacency.values if uses_values else weights.get("edge_weight")
-        dtype = promoted(source.dtype, given)
         weight = None if given is None else checked_edge_weight(given, edges.index)
+        dtype = promoted(source.dtype, given)
 
         if not self._fuses(self._obstacle_to_summing(source, adjacency)):
             edges.check_device(source)
@@ -58,6 +58,20 @@ class SummingLayer(Layer):
         out = self._sum(edges, Message(source, weight), dtype)
         return out if lin is None else project(lin, out)
 
+    def _count_nodes(self, x: Tensor) -> int:
+        if x.dim() < 2 and self.node_dim == -2:
+            raise ValueError(f"'x' must have shape [nodes, features], but has {list(x.shape)}; pass x.unsqueeze(-1)")
+        return x.size(self.node_dim)
+
+    def _obstacle_to_summing(self, x: Tensor, adjacency: Adjacency) -> str | None:
+        if not x.is_floating_point():
+            return f"'x' is {x.dtype}"
+        if self.node_dim not in (-2, x.dim() - 2) or x.dim() < 2:
+            return "the nodes are not in the last dimension but one of 'x'"
+        if adjacency.is_matrix and not (self.fuse and self.aggr in (("mean",) if self._averages() else ("sum", "add"))):
+            return "with a sparse adjacency, 'fuse' must be on and 'aggr' must be 'sum' or 'mean'"
+        return None
+
     def _propagate_pair(
         self, x: tuple[Tensor, Tensor | None], adjacency: Adjacency, dtype: torch.dtype, weights: dict[str, Any]
     ) -> Tensor:
@@ -67,11 +81,12 @@ class SummingLayer(Layer):
         is_plain_sum = type(self.aggr_module) in (SumAggregation, MeanAggregation) and source.is_floating_point()
         source = widened(source) if is_plain_sum else source
         edges = adjacency.edges
+        size = (edges.num_sources, edges.num_targets)
         if self.decomposed_layers > 1:  # PyG can't cut a pair into chunks
-            out = self.propagate(edges.index, x=source, size=(edges.num_sources, edges.num_targets), **weights)
+            out = self.propagate(edges.index.long(), x=source, size=size, **weights)
         else:
-            size = (edges.num_sources, edges.num_targets) if target is None else None
-            out = self.propagate(adjacency.given, x=(source, target), size=size, **weights)
+            pair = (source, target)
+            out = self.propagate(adjacency.given.long(), x=pair, size=size if target is None else None, **weights)
         return cast(out, dtype) if is_plain_sum else out
 
     def _sum(self, edges: Edges, message: Message, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

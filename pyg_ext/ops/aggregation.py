@@ -10,7 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import Csr, EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels, Message
-from pyg_ext.ops.arguments import check_tensor
+from pyg_ext.ops.arguments import check_dense, check_tensor
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
@@ -40,6 +40,7 @@ def aggregate(
     if reduce not in ("sum", "add", "mean"):
         raise ValueError(f"'reduce' must be 'sum' or 'mean', but is {reduce!r}")
     check_tensor(x, "x", x, nodes=None, features=None)
+    check_dense(edge_index, "edge_index")
     edges = Edges(edge_index, x.size(0), x.size(0) if num_targets is None else num_targets)
     if edge_weight is not None:
         edge_weight = checked_edge_weight(edge_weight, edge_index)

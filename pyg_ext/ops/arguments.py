@@ -1,12 +1,12 @@
 """Checks of the floating-point arguments that operations share."""
 
+import torch
 from torch import Tensor
 
 
 def check_tensor(tensor: Tensor, name: str, like: Tensor, **sizes: int | None) -> None:
     """Checks the device against `like`, and the shape against `sizes`: one keyword a dimension, None for any."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"'{name}' must be a tensor, but is a {type(tensor).__name__}")
+    check_dense(tensor, name)
     if not tensor.is_floating_point():
         raise ValueError(f"'{name}' must be floating-point, but is {tensor.dtype}; pass {name}.float()")
     if tensor.device != like.device:
@@ -23,6 +23,13 @@ def check_tensor(tensor: Tensor, name: str, like: Tensor, **sizes: int | None) -
             return
     wanted = ", ".join(label if size is None else f"{label}={size}" for label, size in sizes.items())
     raise ValueError(f"'{name}' must have shape [{wanted}], but has {list(shape)}")
+
+
+def check_dense(tensor: Tensor, name: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"'{name}' must be a tensor, but is a {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise ValueError(f"'{name}' must be dense, but is {tensor.layout}")
 
 
 def check_probability(probability: float, name: str) -> None:

@@ -12,21 +12,26 @@ from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Dropout, Kernels
 from pyg_ext.ops.arguments import check_probability
 from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.routing import current_route, is_fused
 from pyg_ext.ops.sparse import entries, with_values
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.dropout`, repeatable from torch's seed. A sparse tensor stays sparse."""
+    if isinstance(input, torch.fx.Proxy):  # `to_hetero` traces the model, and this call must stay one step
+        return torch.overrides.handle_torch_function(dropout, (input,), input, p, training=training, inplace=inplace)
     check_probability(p, "p")
     if not training or p == 0:
         return input
-    if input.layout != torch.strided:
+    if not input.is_floating_point():
+        raise ValueError(f"'input' must be floating-point, but is {input.dtype}; pass input.float()")
+    if input.layout != torch.strided and not input.is_nested:
         index, values = entries(input)
         dropped = with_values(input, index, dropout(values, p))
-    elif input.is_floating_point():
-        (dropped,) = _Dropout(float(p))(None, input, draw_seed(input.device))
+    elif input.is_nested or not (current_route() == "reference" or is_fused(input)):
+        return torch.nn.functional.dropout(input, p, True, inplace)  # faster than the hash in plain torch
     else:
-        raise ValueError(f"'input' must be floating-point, but is {input.dtype}; pass input.float()")
+        (dropped,) = _Dropout(float(p))(None, input, draw_seed(input.device))
     return input.copy_(dropped) if inplace else dropped
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from pyg_ext.kernels.interface import Form, Score
-from pyg_ext.ops.arguments import check_probability, check_tensor
+from pyg_ext.ops.arguments import check_dense, check_probability, check_tensor
 from pyg_ext.ops.attention import softmax_and_sum
 from pyg_ext.ops.structures import Edges
 
@@ -41,6 +41,7 @@ def graph_attention(
     check_tensor(score_src, "score_src", value, sources=num_sources, heads=heads)
     check_tensor(score_dst, "score_dst", value, targets=None, heads=heads)
     check_probability(dropout, "dropout")
+    check_dense(edge_index, "edge_index")
     edges = Edges(edge_index, num_sources, score_dst.size(0))
     if score_edge is not None:
         check_tensor(score_edge, "score_edge", value, edges=edges.num_edge_ids, heads=heads)
