@@ -39,35 +39,40 @@ def _node_scores(part: int, parts: int, nodes: int, x: Any, first: Any, second: 
                 second_out[node, h] = head_dots(x, node, second, 0, h)
 
 
-class _Vector(NamedTuple):
-    vector: Any
-    grad_scores: Any
-    grad_by_part: Any
-
-
 def node_scores_backward(
     x: Tensor, vectors: tuple[Tensor, ...], grads: tuple[Tensor, ...], into: Tensor | None
 ) -> tuple[Tensor, ...]:
     nodes, heads, channels = x.shape
     tiles, parts = tiling(x.dtype, heads, channels), count_parts(x.numel())
     grad_x = zeros(x.dtype, nodes, heads, channels) if into is None else into
-    by_part = tuple([zeros(x.dtype, parts, heads, channels) for _ in vectors])
-    both = map(_Vector, _pair(tiles.full, vectors), _pair(tiles.per_head, grads), _pair(tiles.full, by_part))
-    _node_scores_backward(parts, parts, nodes, tiles.full(x), tiles.full(grad_x), *both)
-    return grad_x, *[sums.sum(0) if parts > 1 else sums[0] for sums in by_part]
+    by_part = zeros(x.dtype, parts, len(vectors), heads, channels)
+    given = tiles.full(x), *_pair(tiles.full, vectors), *_pair(tiles.per_head, grads)
+    _node_scores_backward(parts, parts, nodes, *given, tiles.full(grad_x), tiles.full(by_part))
+    return grad_x, *(by_part.sum(0) if parts > 1 else by_part[0]).unbind()
 
 
 @kernel
-def _node_scores_backward(part: int, parts: int, nodes: int, x: Any, grad_x: Any, first: Any, second: Any) -> None:
-    for node in share(part, parts, nodes):
+def _node_scores_backward(
+    part: int, parts: int, nodes: int, x: Any, first: Any, second: Any, grad: Any, second_grad: Any, out: Any, sums: Any
+) -> None:
+    mine, count = share(part, parts, nodes), 2 if second.given else 1
+    for top in range(mine.start, mine.stop, _ROWS_PER_BLOCK):
+        stop = min(top + _ROWS_PER_BLOCK, mine.stop)
         for h in x.heads:
             for c in x.channels:
-                features, total = x[node, h, c], grad_x[node, h, c]
-                for side in range(2 if second.vector.given else 1):
-                    vector, grad_scores, grad_by_part = second if side else first
-                    total += grad_scores[node, h] * vector[0, h, c]
-                    grad_by_part[part, h, c] += grad_scores[node, h] * features
-                grad_x[node, h, c] = total
+                total, second_total, upcoming = x.zeros, x.zeros, out[top, h, c]
+                for node in range(top, stop):
+                    # A masked load that follows a store to the row before it would wait for that store.
+                    result, upcoming = upcoming, out[min(node + 1, stop - 1), h, c]
+                    result += grad[node, h] * first[0, h, c]
+                    total += grad[node, h] * x[node, h, c]
+                    if second.given:
+                        result += second_grad[node, h] * second[0, h, c]
+                        second_total += second_grad[node, h] * x[node, h, c]
+                    out[node, h, c] = result
+                sums[count * part, h, c] += total
+                if second.given:
+                    sums[count * part + 1, h, c] += second_total
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -23,7 +23,7 @@ from pyg_ext.kernels.cpu.layout import HOST
 from pyg_ext.kernels.cpu.threads import run_parts
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_OPTIONS = {"forceinline": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS = {"forceinline": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _record_types: dict[Any, type] = {}
 

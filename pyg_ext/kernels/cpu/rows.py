@@ -4,6 +4,7 @@ A row that is too heavy for one thread is cut. Its first piece writes to the row
 row, which the caller merges afterwards, in a fixed order.
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cpu.jit import inline, record
-from pyg_ext.kernels.cpu.layout import empty, pointer
+from pyg_ext.kernels.cpu.layout import POINTERS, empty, pointer
 from pyg_ext.kernels.cpu.threads import count_parts
 
 _ROW_COST = 4  # in edges
 _PREFETCH_DISTANCE = 12  # in edges
-_SMALL_GRAPH = 1 << 14  # edges
+_SMALL_GRAPH = 1 << 14  # with fewer edges, planning costs more than imbalance
 
 
 @record
@@ -47,21 +48,22 @@ class Rows(NamedTuple):
     ptr: Any
     neighbor: Any
     edge: Any
-    bounds: Any  # of each part: first row, stop row, first entry, stop entry; null if there is one part
+    bounds: Any  # of each part: first row, stop row, first entry, stop entry
+    has_bounds: bool  # if not, the parts have equally many rows
     num_rows: int
     num_entries: int
     longest: int  # at least the entries of any piece
     parts: int
 
     def of_part(self, part: int) -> range:
-        if self.parts == 1:
-            return range(0, self.num_rows)
+        if not self.has_bounds:
+            return share(part, self.parts, self.num_rows)
         return range(self.bounds[4 * part], self.bounds[4 * part + 1])
 
     def piece(self, part: int, row: int) -> tuple[int, int, int]:
         """The first and stop entry of this part's piece of `row`, and the row that its result goes to."""
         start, stop = self.ptr[row], self.ptr[row + 1]
-        if self.parts == 1:
+        if not self.has_bounds:
             return start, stop, row
         first = self.bounds[4 * part + 2]
         return max(start, first), min(stop, self.bounds[4 * part + 3]), row if start >= first else self.num_rows + part
@@ -110,15 +112,15 @@ def plan_rows(csr: Csr, width: int, may_cut: bool = True) -> Plan:
 
 
 def _plan(csr: Csr, parts: int, may_cut: bool) -> Plan:
-    small = csr.num_entries < _SMALL_GRAPH
-    longest = csr.num_entries if small else int(csr.ptr.diff().max())
-    bounds, cuts = (csr.ptr, {}) if parts == 1 else _divide(csr.ptr.numpy(), parts, may_cut and not small)
-    if cuts:
-        longest = min(longest, int((bounds[:, 3] - bounds[:, 2]).max()))
+    bounds: Tensor | None = None
+    cuts: dict[int, list[Piece]] = {}
+    longest = csr.num_entries
+    if csr.num_entries >= _SMALL_GRAPH:
+        bounds, cuts = _divide(csr.ptr.numpy(), parts, may_cut)
+        longest = min(int(csr.ptr.diff().max()), int((bounds[:, 3] - bounds[:, 2]).max()))
     neighbor, edge = (Implicit() if column is None else Indexed(pointer(column)) for column in (csr.neighbor, csr.edge))
-    return Plan(
-        Rows(pointer(csr.ptr), neighbor, edge, pointer(bounds), csr.num_rows, csr.num_entries, longest, parts), cuts
-    )
+    sizes = csr.num_rows, csr.num_entries, longest, parts
+    return Plan(Rows(pointer(csr.ptr), neighbor, edge, POINTERS[torch.int64](bounds), bounds is not None, *sizes), cuts)
 
 
 def _divide(ptr: np.ndarray, parts: int, may_cut: bool) -> tuple[Tensor, dict[int, list[Piece]]]:
@@ -138,7 +140,7 @@ def _divide(ptr: np.ndarray, parts: int, may_cut: bool) -> tuple[Tensor, dict[in
 
     bounds = []
     cuts: dict[int, list[Piece]] = {}
-    for part, ((row, entry), (next_row, next_entry)) in enumerate(zip(borders, borders[1:], strict=False)):
+    for part, ((row, entry), (next_row, next_entry)) in enumerate(pairwise(borders)):
         bounds.append((row, next_row + int(next_entry > ptr[next_row]), entry, next_entry))
         if entry > ptr[row]:
             pieces = cuts.setdefault(row, [Piece(row, int(ptr[row]), entry)])

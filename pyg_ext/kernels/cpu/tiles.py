@@ -64,6 +64,7 @@ class _Access:
 
     def __init__(self, builder: Any, tiles: Tiles, array: Any, index: list[Any]) -> None:
         self.builder, self.tiles = builder, tiles
+        self.line = 8 * _CACHE_LINE // tiles.vector.dtype.bitwidth  # in lanes
         self.heads, self.channels = _sizes(builder, tiles, array)
         row, self.head, self.channel = [*index, INT64(0), INT64(0)][:3]
         line = row if tiles.shared else builder.add(builder.mul(row, self.heads), self.head)
@@ -71,34 +72,59 @@ class _Access:
         self.start = builder.gep(builder.extract_value(array, 0), [offset])
 
     def runs(self) -> Iterator[tuple[Any, int, Any]]:
-        """The address, lanes and number of valid lanes (None for all) of each contiguous run of the tile."""
+        """The offset, lanes and number of valid lanes (None for all) of each contiguous run of the tile."""
         builder, (heads, channels) = self.builder, (self.tiles.heads, self.tiles.channels)
         heads_left, channels_left = builder.sub(self.heads, self.head), builder.sub(self.channels, self.channel)
         if self.tiles.shared:
-            yield self.start, channels.step, channels_left if channels.ragged else None
+            yield INT64(0), channels.step, channels_left if channels.ragged else None
         elif not (channels.repeats or channels.ragged):
-            valid = builder.mul(heads_left, self.channels) if heads.ragged else None
-            yield self.start, self.tiles.vector.lanes, valid
+            yield INT64(0), self.tiles.vector.lanes, builder.mul(heads_left, self.channels) if heads.ragged else None
         else:
             for head in map(INT64, range(heads.step)):
                 valid = channels_left if channels.ragged or heads.ragged else None
                 if heads.ragged:
                     valid = builder.select(builder.icmp_signed("<", head, heads_left), valid, INT64(0))
-                yield builder.gep(self.start, [builder.mul(head, self.channels)]), channels.step, valid
+                yield builder.mul(head, self.channels), channels.step, valid
+
+    def moves(self) -> Iterator[tuple[Any, int, Any]]:
+        """The runs by address. Masked lanes still wait for their cache line, so a wholly masked part stays home."""
+        builder = self.builder
+        for offset, lanes, valid in self.runs():
+            step = lanes if valid is None else min(lanes, self.line)
+            for skipped in map(INT64, range(0, lanes, step)):
+                left, at = valid and builder.sub(valid, skipped), builder.add(offset, skipped)
+                if left is not None:
+                    at = builder.select(builder.icmp_signed(">", left, INT64(0)), at, INT64(0))
+                yield builder.gep(self.start, [at]), step, left
+
+    def lines(self) -> list[Any]:
+        """The offset of an element in each cache line that a load touches."""
+        builder, tiles = self.builder, self.tiles
+        heads = 1 if tiles.shared else tiles.heads.step
+        lanes = heads * tiles.channels.step
+        if not (tiles.channels.ragged or (tiles.heads.ragged and heads > 1)):
+            return [INT64(offset) for offset in range(0, lanes, self.line)]
+        # A short tile ends early, and starts anywhere in a line.
+        if heads == 1:
+            length = builder.sub(self.channels, self.channel)
+        else:
+            length = builder.mul(_least(builder, builder.sub(self.heads, self.head), heads), self.channels)
+        last = builder.add(length, INT64(min(lanes, self.line) - 1))
+        return [_least(builder, last, offset) for offset in (*range(0, lanes, self.line), lanes - 1)]
 
     def load(self) -> Any:
-        runs = [self._move(*run) for run in self.runs()]
+        parts = [self._move(*move) for move in self.moves()]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [shuffle(self.builder, first, range(2 * first.type.count), second) for first, second in pairs]
         if self.tiles.shared:
-            return shuffle(self.builder, runs[0], [*range(self.tiles.channels.step)] * self.tiles.heads.step)
-        while len(runs) > 1:
-            pairs = zip(runs[::2], runs[1::2], strict=True)
-            runs = [shuffle(self.builder, first, range(2 * first.type.count), second) for first, second in pairs]
-        return runs[0]
+            return shuffle(self.builder, parts[0], [*range(self.tiles.channels.step)] * self.tiles.heads.step)
+        return parts[0]
 
     def store(self, value: Any) -> None:
         while self.tiles.shared and value.type.count > self.tiles.channels.step:
             value = fold(self.builder, value, 1)
-        for number, (address, lanes, valid) in enumerate(self.runs()):
+        for number, (address, lanes, valid) in enumerate(self.moves()):
             self._move(address, lanes, valid, shuffle(self.builder, value, range(number * lanes, (number + 1) * lanes)))
 
     def _move(self, address: Any, lanes: int, valid: Any, stored: Any = None) -> Any:
@@ -108,12 +134,16 @@ class _Access:
             return builder.load(address, align=alignment)
         if valid is None:
             return builder.store(stored, address, align=alignment)
-        valid = builder.select(builder.icmp_signed("<", valid, INT64(lanes)), valid, INT64(lanes))
+        valid = _least(builder, valid, lanes)
         mask = builder.icmp_signed("<", iota(lanes), splat(builder, builder.trunc(valid, INT32), lanes))
         variant, place = f"{mangled(vector)}.p0", (address, INT32(alignment), mask)
         if stored is None:
             return call_llvm(builder, f"llvm.masked.load.{variant}", vector, *place, ir.Constant(vector, None))
         return call_llvm(builder, f"llvm.masked.store.{variant}", ir.VoidType(), stored, *place)
+
+
+def _least(builder: Any, value: Any, limit: int) -> Any:
+    return builder.select(builder.icmp_signed("<", value, INT64(limit)), value, INT64(limit))
 
 
 def _sizes(builder: Any, tiles: Tiles, array: Any) -> list[Any]:
@@ -157,11 +187,10 @@ def prefetch(typing: Any, tiles: Any, index: Any) -> Any:
     """Starts to fetch `tiles[index]`. Any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start = builder.bitcast(_access(context, builder, signature, values).start, cgutils.voidptr_t)
-        lanes = tiles.channels.step if tiles.shared else tiles.vector.lanes
+        access = _access(context, builder, signature, values)
         read, keep_close, data = INT32(0), INT32(3), INT32(1)
-        for offset in range(0, lanes * tiles.vector.dtype.bitwidth // 8, _CACHE_LINE):
-            line = builder.gep(start, [INT64(offset)])
+        for offset in access.lines():
+            line = builder.bitcast(builder.gep(access.start, [offset]), cgutils.voidptr_t)
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
         return context.get_dummy_value()
 
