@@ -15,7 +15,7 @@ from typing import Any
 
 from pyg_ext import datasets
 from pyg_ext.training import fit, recipe_for
-from pyg_ext.training.recipes import PUBLISHED
+from pyg_ext.training.cookbook import PUBLISHED
 from pyg_ext.training.runs import environment
 
 DATASETS, MODELS = ("cora", "citeseer", "pubmed"), ("gcn", "gat")

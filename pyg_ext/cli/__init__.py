@@ -62,7 +62,8 @@ def train(
         with display.progress() as update:
 
             def on_epoch(seed: int, epoch: Epoch) -> None:
-                text = f"seed {seed}, epoch {epoch.number}: loss {epoch.train_loss:.3f}, valid {epoch.valid:.3f}"
+                text = f"seed {seed}, epoch {epoch.number}: loss {epoch.train_loss:.3f}"
+                text += "" if epoch.valid is None else f", valid {epoch.valid:.3f}"
                 update(seed * settings.epochs + epoch.number, seeds * settings.epochs, text)
 
             summary = run_experiment(dataset, data, settings, range(seeds), device=where, out=out, on_epoch=on_epoch)

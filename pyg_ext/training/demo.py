@@ -59,7 +59,7 @@ def compare(data: Data, recipe: Recipe, device: torch.device, on_stage: Callable
 
     def step(model: nn.Module) -> None:
         model.zero_grad()
-        task.loss(model).backward()
+        next(task.losses(model)).backward()
 
     def timed_step(model: nn.Module) -> float:
         start = clock(device)
@@ -80,10 +80,11 @@ def compare(data: Data, recipe: Recipe, device: torch.device, on_stage: Callable
 
 
 def _stock_twin(model: nn.Module, task: NodeTask) -> nn.Module:
+    shape = task.x.size(1), task.recipe.hidden_channels, task.recipe.num_layers, task.num_outputs
     if task.recipe.model == "gcn":
-        twin = torch_geometric.nn.GCN(*task.model_shape)
+        twin = torch_geometric.nn.GCN(*shape)
     else:
-        twin = torch_geometric.nn.GAT(*task.model_shape, heads=task.recipe.heads, act="elu")
+        twin = torch_geometric.nn.GAT(*shape, heads=task.recipe.heads, act="elu")
     twin.load_state_dict(model.state_dict())
     return twin.eval()
 

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
-from torch_geometric.data import Data
 
+from pyg_ext.training.cookbook import PUBLISHED
 from pyg_ext.training.devices import resolve_device
-from pyg_ext.training.loop import Epoch, fit
-from pyg_ext.training.node_task import NodeTask
-from pyg_ext.training.recipes import PUBLISHED, Recipe
+from pyg_ext.training.loop import fit
+from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.trainer import Epoch
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Summary:
 
 def run_experiment(
     dataset: str,
-    data: Data,
+    data: Any,
     recipe: Recipe,
     seeds: Sequence[int],
     *,
@@ -57,16 +58,14 @@ def run_experiment(
 
     best, seconds = [], []
     for seed in seeds:
-        result = fit(data, recipe, seed=seed, device=device, on_epoch=on_epoch and partial(on_epoch, seed))
+        result = fit(data, recipe, seed=seed, device=device, run=folder, on_epoch=on_epoch and partial(on_epoch, seed))
         best.append(result.best)
         seconds += [epoch.seconds for epoch in result.history]
-        if folder:
-            folder.write_fit(seed, result)
 
     summary = Summary(
         dataset=dataset,
         model=recipe.model,
-        metric=NodeTask.metric,
+        metric=result.task.metric,
         seeds=list(seeds),
         valid=[epoch.valid for epoch in best],
         test=[epoch.test for epoch in best],

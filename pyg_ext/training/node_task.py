@@ -1,5 +1,6 @@
 """Full-batch node classification: the data in the form that trains fastest, its loss and its score."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -7,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from pyg_ext.nn import GAT, GCN
 from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.task import Scores, Task, build_network
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
 # Features with a smaller share of non-zeros, such as bags of words, are dropped out and projected sparsely.
@@ -27,7 +28,7 @@ class _Split(NamedTuple):
         return int((predicted == self.labels).sum()) / len(self.labels)
 
 
-class NodeTask:
+class NodeTask(Task):
     """What the loop needs to know of a graph with labelled nodes. `data` is not changed."""
 
     metric = "accuracy"
@@ -42,33 +43,20 @@ class NodeTask:
         if recipe.model == "gcn" and data.edge_weight is not None:
             self.graph.append(data.edge_weight.detach().to(device, self.x.dtype))
         self.train, self.valid, self.test = splits = _splits(data, device)
-        num_classes = max(int(split.labels.max()) for split in splits) + 1
-        self.model_shape = (self.x.size(1), recipe.hidden_channels, recipe.num_layers, num_classes)
+        self.num_outputs = max(int(split.labels.max()) for split in splits) + 1
 
-    def build_model(self) -> GCN | GAT:
-        recipe, shape = self.recipe, self.model_shape
-        if recipe.model == "gcn":
-            return GCN(*shape, recipe.dropout, input_dropout=recipe.input_dropout)
-        return GAT(
-            *shape,
-            recipe.dropout,
-            heads=recipe.heads,
-            out_heads=recipe.out_heads,
-            input_dropout=recipe.input_dropout,
-            attention_dropout=recipe.attention_dropout,
-            value_dropout=recipe.value_dropout,
-        )
+    def build_model(self) -> nn.Module:
+        return build_network(self.recipe, self.x.size(1), self.num_outputs)
 
     def logits(self, model: nn.Module) -> Tensor:
         return model(self.x, *self.graph)
 
-    def loss(self, model: nn.Module) -> Tensor:
-        return self.train.loss(self.logits(model))
+    def losses(self, model: nn.Module) -> Iterator[Tensor]:
+        yield self.train.loss(self.logits(model))
 
-    def evaluate(self, model: nn.Module) -> tuple[float, float, float]:
-        """The validation loss, the validation score and the test score."""
+    def evaluate(self, model: nn.Module) -> Scores:
         logits = self.logits(model)
-        return self.valid.loss(logits).item(), self.valid.accuracy(logits), self.test.accuracy(logits)
+        return Scores(self.valid.accuracy(logits), self.test.accuracy(logits), self.valid.loss(logits).item())
 
 
 def _features(x: Tensor, normalize: bool) -> Tensor:

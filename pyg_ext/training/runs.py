@@ -1,12 +1,11 @@
 """The folder that keeps a run's settings and results."""
 
-import csv
 import json
 import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import Any
 import torch
 
 from pyg_ext.training.devices import describe
-from pyg_ext.training.loop import Epoch, Fit
 
 FORMAT_VERSION = 1
 
@@ -70,15 +68,6 @@ class RunFolder:
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         with self.writing(name) as path:
             path.write_text(_to_json(content), encoding="utf-8")
-
-    def write_fit(self, seed: int, result: Fit) -> None:
-        """Save one seed's figures for every epoch, and its best weights."""
-        with self.writing(f"seed-{seed}/metrics.csv") as path, path.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["epoch", *(field.name for field in fields(Epoch)[1:])])
-            writer.writerows(map(astuple, result.history))
-        with self.writing(f"seed-{seed}/best.pt") as path, path.open("wb") as binary:
-            torch.save({name: value.cpu() for name, value in result.model.state_dict().items()}, binary)
 
 
 def _to_json(content: Mapping[str, Any]) -> str:

@@ -97,7 +97,7 @@ def test_test_labels_steer_nothing(data):
     ids=["no gain", "a lower loss renews patience", "so does a better score, and the loss breaks ties"],
 )
 def test_early_stopping(data, monkeypatch, scores, best, length):
-    script = ((loss, score, 0.0) for score, loss in scores)
+    script = ((score, 0.0, loss) for score, loss in scores)
     monkeypatch.setattr("pyg_ext.training.node_task.NodeTask.evaluate", lambda task, model: next(script))
     seen: list[Epoch] = []
     result = fit(data, replace(GCN, epochs=10, patience=2), on_epoch=seen.append)

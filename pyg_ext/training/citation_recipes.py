@@ -1,0 +1,40 @@
+"""Recipes for Cora, CiteSeer and PubMed, and what the papers report."""
+
+from dataclasses import replace
+
+from pyg_ext.training.recipes import Recipe
+
+# Kipf and Welling 2017.
+_GCN = Recipe(hidden_channels=16, input_dropout=0.5, normalize_features=True, decay_first_layer_only=True)
+# Veličković et al. 2018.
+_GAT = Recipe(
+    model="gat",
+    heads=8,
+    dropout=0.6,
+    input_dropout=0.6,
+    attention_dropout=0.6,
+    value_dropout=0.6,
+    normalize_features=True,
+    learning_rate=0.005,
+    epochs=1000,
+    patience=100,
+)
+
+RECIPES = {
+    ("cora", "gcn", "paper"): _GCN,
+    ("citeseer", "gcn", "paper"): _GCN,
+    ("pubmed", "gcn", "paper"): _GCN,
+    ("cora", "gat", "paper"): _GAT,
+    ("citeseer", "gat", "paper"): _GAT,
+    ("pubmed", "gat", "paper"): replace(_GAT, out_heads=8, learning_rate=0.01, weight_decay=1e-3),
+}
+
+# The mean test score in the model's paper, by data set and model.
+PUBLISHED = {
+    ("cora", "gcn"): 0.815,
+    ("citeseer", "gcn"): 0.703,
+    ("pubmed", "gcn"): 0.790,
+    ("cora", "gat"): 0.830,
+    ("citeseer", "gat"): 0.725,
+    ("pubmed", "gat"): 0.790,
+}

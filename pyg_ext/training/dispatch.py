@@ -1,0 +1,17 @@
+"""Which task serves which data."""
+
+from typing import Any
+
+import torch
+from torch_geometric.data import Data
+
+from pyg_ext.training.node_task import NodeTask
+from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.task import Task
+
+
+def task_for(data: Any, recipe: Recipe, device: torch.device) -> Task:
+    """The task for a `Data` with labelled nodes, or for anything that `datasets.load` returns."""
+    if isinstance(data, Data):
+        return NodeTask(data, recipe, device)
+    raise ValueError(f"data must be a PyG Data or come from pyg_ext.datasets.load, got a {type(data).__name__}")

@@ -1,0 +1,126 @@
+"""One epoch of training, and everything that must be saved to go on from it."""
+
+import math
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyg_ext.training.devices import clock, resolve_device
+from pyg_ext.training.dispatch import task_for
+from pyg_ext.training.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The figures of one epoch, which counts from 1. `seconds` includes the evaluation, if it had one."""
+
+    number: int
+    seconds: float
+    train_loss: float
+    valid: float | None = None
+    test: float | None = None
+    valid_loss: float | None = None
+
+
+class Trainer:
+    """A new model and its optimiser, advanced one epoch at a time. It draws from torch's generators."""
+
+    def __init__(self, data: Any, recipe: Recipe, device: str | torch.device = "cpu") -> None:
+        self.recipe, self.device = recipe, resolve_device(device)
+        self.task = task_for(data, recipe, self.device)
+        self.model = self.task.build_model().to(self.device)
+        self.optimizer = _adam(self.model, recipe)
+        self.history: list[Epoch] = []
+        self.best: Epoch | None = None
+        self.best_weights: dict[str, Tensor] = {}
+        self._lowest_loss, self._last_gain = math.inf, 0
+
+    @property
+    def finished(self) -> bool:
+        """Whether the recipe's epochs, or its patience, have run out."""
+        done = len(self.history)
+        out_of_patience = self.best is not None and done - self._last_gain >= (self.recipe.patience or math.inf)
+        return done >= self.recipe.epochs or out_of_patience
+
+    def epoch(self) -> Epoch:
+        """Take a step on each training batch, then evaluate if that is due."""
+        number, start = len(self.history) + 1, clock(self.device)
+        train_loss = self._train()
+        self.model.eval()
+        due = number % self.recipe.eval_every == 0 or number == self.recipe.epochs
+        with torch.no_grad():
+            scores = self.task.evaluate(self.model) if due else ()
+        epoch = Epoch(number, clock(self.device) - start, train_loss, *scores)
+        if not math.isfinite(train_loss + (epoch.valid or 0) + (epoch.valid_loss or 0)):
+            raise FloatingPointError(f"The loss is not finite in epoch {number}: lower the learning rate")
+        if self._record(epoch):
+            self.best_weights = {name: value.clone() for name, value in self.model.state_dict().items()}
+        return epoch
+
+    @torch.enable_grad()
+    def _train(self) -> float:
+        self.model.train()
+        total, steps = torch.zeros((), device=self.device), 0
+        for loss in self.task.losses(self.model):
+            loss.backward()
+            if self.recipe.clip_norm is not None:
+                for parameters in self.task.clipped_together(self.model):
+                    nn.utils.clip_grad_norm_(parameters, self.recipe.clip_norm)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            total, steps = total + loss.detach(), steps + 1
+        if not steps:
+            raise ValueError("The training split gave no batch to learn from")
+        return total.item() / steps
+
+    def _record(self, epoch: Epoch) -> bool:
+        """Add an epoch to the history, and say whether it is the best so far."""
+        self.history.append(epoch)
+        if epoch.valid is None:
+            return False
+        (score, loss), to_beat = self._badness(epoch), self._badness(self.best)
+        if score < to_beat[0] or loss < self._lowest_loss:
+            self._lowest_loss, self._last_gain = min(self._lowest_loss, loss), epoch.number
+        if (score, loss) < to_beat:
+            self.best = epoch
+        return self.best is epoch
+
+    def _badness(self, epoch: Epoch | None) -> tuple[float, float]:
+        if epoch is None or epoch.valid is None:
+            return math.inf, math.inf
+        score = epoch.valid if self.task.lower_is_better else -epoch.valid
+        return score, math.inf if epoch.valid_loss is None else epoch.valid_loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole state between two epochs, torch's generators included, as tensors and plain containers."""
+        return {
+            "model": self.model.state_dict(),
+            "best_weights": self.best_weights,
+            "optimizer": self.optimizer.state_dict(),
+            "history": [astuple(epoch) for epoch in self.history],
+            "cpu_generator": torch.get_rng_state(),
+            "cuda_generator": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Bring a new trainer, and torch's generators, to where `state_dict` was called."""
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.best_weights = state["best_weights"]
+        for figures in state["history"]:
+            self._record(Epoch(*figures))
+        torch.set_rng_state(state["cpu_generator"])
+        if self.device.type == "cuda" and state["cuda_generator"] is not None:
+            torch.cuda.set_rng_state(state["cuda_generator"], self.device)
+
+
+def _adam(model: nn.Module, recipe: Recipe) -> torch.optim.Adam:
+    decayed: list[Tensor] = []
+    spared: list[Tensor] = []
+    for name, parameter in model.named_parameters():
+        in_first_layer = "convs.0." in name
+        (spared if recipe.decay_first_layer_only and not in_first_layer else decayed).append(parameter)
+    groups: list[dict[str, Any]] = [{"params": decayed, "weight_decay": recipe.weight_decay}, {"params": spared}]
+    return torch.optim.Adam(groups, lr=recipe.learning_rate, fused=True)
