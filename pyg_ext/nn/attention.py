@@ -114,8 +114,9 @@ class AttentionLayer(Layer):
             outs, all_weights = zip(*results, strict=True)
             return torch.stack(outs)[: len(source)], torch.stack(all_weights)[: len(source)] if with_weights else None
 
-        h = self._project(source, target, is_pair)
         heads, res, bias = self.heads, self.res, self.bias
+        residual = None if res is None or target is None else project(res, target)  # lazy widths draw in PyG's order
+        h = self._project(source, target, is_pair)
         dtype = promoted(h[0].dtype, self._vector())
         concatenates = self.concat or heads == 1
         if not fuses:
@@ -127,8 +128,8 @@ class AttentionLayer(Layer):
             out, weights = self._fuse(h, adjacency.edges, edge_attr, None, dtype, with_weights)
 
         out = cast(out.reshape(-1, heads * self.out_channels) if self.concat else _mean_of_heads(out), dtype)
-        if res is not None and target is not None:
-            out = out + project(res, target)
+        if residual is not None:
+            out = out + residual
         if bias is not None:
             out = out + bias
         return out, cast(weights, dtype) if with_weights and weights is not None else None

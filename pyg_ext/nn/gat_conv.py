@@ -103,10 +103,11 @@ class GATConv(AttentionLayer, pyg.GATConv):
         from_value = h_target is h_source and not self._drops_values()
         if h_target is h_source:
             source, target = (source, target) if from_value else node_scores(h_source, source, target)
-        else:
+        elif h_target is None:
             (source,) = node_scores(h_source, source)
-            zeros = h_target is None
-            target = source.new_zeros(edges.num_targets, self.heads) if zeros else node_scores(h_target, target)[0]
+            target = source.new_zeros(edges.num_targets, self.heads)
+        else:
+            (source,), (target,) = node_scores(h_source, source), node_scores(h_target, target)
         edge = None if edge_attr is None else self._edge_scores(edge_attr)
         return Score(Form.ADDITIVE, self.negative_slope, source, target, edge), from_value
 

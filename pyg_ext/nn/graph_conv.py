@@ -5,7 +5,6 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from pyg_ext.nn.layer import as_pair
-from pyg_ext.nn.linear import project
 from pyg_ext.nn.summing import SummingLayer
 
 
@@ -17,6 +16,4 @@ class GraphConv(SummingLayer, pyg.GraphConv):
         self, x: Tensor | OptPairTensor, edge_index: Adj, edge_weight: OptTensor = None, size: Size = None
     ) -> Tensor:
         """Maps `x [..., N, in_channels]`, or a pair, to `[..., N, out_channels]`."""
-        source, target = as_pair(x)
-        out = self._neighbors((source, target), edge_index, size, self.lin_rel, edge_weight=edge_weight)
-        return out if target is None else out + project(self.lin_root, target)
+        return self._neighbors(as_pair(x), edge_index, size, self.lin_rel, self.lin_root, edge_weight=edge_weight)

@@ -53,7 +53,9 @@ class Layer(MessagePassing):
         return obstacle is None
 
     def _need_for_messages(self) -> str | None:
-        state, cls = self.__dict__, type(self)
+        state, cls, aggregation = self.__dict__, type(self), self._modules.get("aggr_module")
+        if type(aggregation) not in (SumAggregation, MeanAggregation):
+            return f"the aggregation is {type(aggregation).__name__}, and the kernels only sum or average"
         if self._explain:
             return "an explainer needs to see the messages"
         if self._decomposed_layers > 1:
@@ -70,9 +72,6 @@ class Layer(MessagePassing):
             # An explainer leaves the class's own method behind on the instance.
             if name in state and getattr(state[name], "__func__", None) is not getattr(cls, name):
                 return f"'{name}' is overridden"
-        aggregation = self._modules.get("aggr_module")
-        if type(aggregation) not in (SumAggregation, MeanAggregation):
-            return f"the aggregation is {type(aggregation).__name__}, and the kernels only sum or average"
         if is_watched(aggregation):
             return "a hook on 'aggr_module' needs to see the messages"
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
@@ -107,6 +106,10 @@ def promoted(dtype: torch.dtype, *tensors: Tensor | None) -> torch.dtype:
         if tensor is not None and tensor.dtype != dtype:
             dtype = torch.promote_types(dtype, tensor.dtype)
     return dtype
+
+
+def as_dense(x: Tensor) -> Tensor:
+    return x if x.layout == torch.strided else x.to_dense()
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

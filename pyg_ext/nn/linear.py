@@ -63,7 +63,7 @@ def check_input(weight: Tensor, x: Tensor, name: str) -> None:
 
 
 def _check_width(width: int, x: Tensor, name: str) -> None:
-    if not torch.jit.is_tracing() and x.size(-1) != width:
+    if x.size(-1) != width:
         option = "edge_dim" if name == "edge_attr" else "in_channels"
         raise ValueError(
             f"'{name}' has {x.size(-1)} features, but the layer takes {width}; build it with {option}={x.size(-1)}"

@@ -9,7 +9,7 @@ from torch_geometric.typing import Adj, OptTensor
 
 from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency, DenseBatch
-from pyg_ext.nn.layer import cast, promoted, widened
+from pyg_ext.nn.layer import as_dense, cast, promoted, widened
 from pyg_ext.nn.linear import movable_weight, project
 from pyg_ext.nn.summing import SummingLayer
 from pyg_ext.ops.aggregation import checked_edge_weight
@@ -39,8 +39,8 @@ class NormalizedLayer(SummingLayer):
             if edge_weight is not None:
                 raise ValueError("The entries of a dense adjacency are its weights; pass no 'edge_weight'")
             batch = DenseBatch(x, edge_index, self.flow, edge_index.requires_grad and self._zeros_add_nothing())
-            weight = batch.per_edge(edge_index, "adj")
-            return batch.per_graph(self._convolve(batch.x, batch.edge_index, weight, norm, loop_fill, lin, bias))
+            entries = batch.per_edge(edge_index, "adj")
+            return batch.per_graph(self._convolve(batch.x, batch.edge_index, entries, norm, loop_fill, lin, bias))
 
         count = self._count_nodes(x)
         adjacency = Adjacency(edge_index, self.flow, count, count, loops=loop_fill is not None)
@@ -73,7 +73,7 @@ class NormalizedLayer(SummingLayer):
 
     def _propagate_normalized(self, adjacency: Adjacency, message: Message, edge_weight: OptTensor) -> Tensor:
         x, weight, source_scale, target_scale, _ = message
-        x = x.to_dense()
+        x = as_dense(x)
         adjacency.edges.check_device(x)
         if target_scale is None:
             adjacency.edges.check_if_readable()

@@ -19,7 +19,5 @@ class SAGEConv(SummingLayer, pyg.SAGEConv):
         source, target = as_pair(x)
         if self.project and hasattr(self, "lin"):
             source = project(self.lin, source).relu()
-        out = self._neighbors((source, target), edge_index, size, self.lin_l, with_root=self.root_weight)
-        if self.root_weight and target is not None:
-            out = out + project(self.lin_r, target)
+        out = self._neighbors((source, target), edge_index, size, self.lin_l, self.lin_r if self.root_weight else None)
         return normalize(out, dim=-1) if self.normalize else out

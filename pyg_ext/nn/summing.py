@@ -9,12 +9,14 @@ from torch_geometric.typing import Adj, Size
 
 from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency
-from pyg_ext.nn.layer import Layer, cast, cast_for_kernel, promoted, widened
+from pyg_ext.nn.layer import Layer, as_dense, cast, cast_for_kernel, promoted, widened
 from pyg_ext.nn.linear import movable_weight, project
 from pyg_ext.ops.aggregation import checked_edge_weight, sum_messages
 from pyg_ext.ops.normalization import degree_power
 from pyg_ext.ops.projection import linear
+from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.tiny import is_tiny, tiny_sum
 
 
 class SummingLayer(Layer):
@@ -23,45 +25,50 @@ class SummingLayer(Layer):
         x: tuple[Tensor, Tensor | None],
         edge_index: Adj,
         size: Size,
-        lin: Any = None,
-        with_root: bool = True,
+        lin: Any,
+        root: Any,
         **weights: Tensor | None,
     ) -> Tensor:
-        """`lin` of each target's aggregated neighbours, on either route.
+        """`lin` of each target's aggregated neighbours, plus `root` of its own features, on either route.
 
-        Args:
-            with_root: Whether the caller adds a term of the targets' own features.
-            weights: `edge_weight`, for a layer whose `message` takes it.
+        A layer whose `message` takes `edge_weight` passes it in `weights`.
         """
         source, target = x
         count = None if target is None else self._count_nodes(target)
         adjacency = Adjacency(edge_index, self.flow, self._count_nodes(source), count, size)
         edges = adjacency.edges
-        if with_root and target is not None:
-            adjacency.check_targets(target, self.node_dim)
+        own = None if root is None else target
+        if own is not None:
+            adjacency.check_targets(own, self.node_dim)
         # PyG applies the values of a torch.sparse matrix in every layer, and a SparseTensor's only in weighted ones.
         uses_values = adjacency.is_matrix and (bool(weights) or isinstance(edge_index, Tensor))
         given = adjacency.values if uses_values else weights.get("edge_weight")
         weight = None if given is None else checked_edge_weight(given, edges.index)
         dtype = promoted(source.dtype, given)
 
-        if not self._fuses(self._obstacle_to_summing(source, adjacency)):
-            edges.check_device(source)
-            edges.check_if_readable()
-            out = self._propagate_pair(x, adjacency, dtype, weights)
-            return out if lin is None else project(lin, out)
+        fuses = self._fuses(self._obstacle_to_summing(source, adjacency))
+        matrix = movable_weight(lin, source) if fuses and dtype == source.dtype else None
+        if not fuses or (lin is not None and matrix is None):
+            message = Message(source, weight)
+            out = self._sum(edges, message, dtype) if fuses else self._propagate_pair(x, adjacency, dtype, weights)
+            out = out if lin is None else project(lin, out)
+            return out if own is None else out + project(root, own)
 
-        matrix = movable_weight(lin, source) if dtype == source.dtype else None
-        is_narrower = matrix is not None and matrix.size(0) < matrix.size(1) and edges.num_sources <= edges.num_targets
-        if matrix is not None and (is_narrower or source.layout != torch.strided):
-            return self._sum(edges, Message(linear(source, matrix), weight), dtype, lin.bias)
-        out = self._sum(edges, Message(source, weight), dtype)
-        return out if lin is None else project(lin, out)
+        own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+        if matrix is None:
+            out = self._sum(edges, Message(source, weight), dtype)
+        elif source.layout != torch.strided or (
+            matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
+        ):
+            out = self._sum(edges, Message(linear(source, matrix), weight), dtype, lin.bias)
+        else:
+            out = linear(self._sum(edges, Message(source, weight), dtype), matrix, lin.bias)
+        return out if own is None else _add_into(out, own)
 
     def _count_nodes(self, x: Tensor) -> int:
         if x.dim() < 2 and self.node_dim == -2:
             raise ValueError(f"'x' must have shape [nodes, features], but has {list(x.shape)}; pass x.unsqueeze(-1)")
-        return x.size(self.node_dim)
+        return x.shape[self.node_dim]
 
     def _obstacle_to_summing(self, x: Tensor, adjacency: Adjacency) -> str | None:
         if not x.is_floating_point():
@@ -75,24 +82,32 @@ class SummingLayer(Layer):
     def _propagate_pair(
         self, x: tuple[Tensor, Tensor | None], adjacency: Adjacency, dtype: torch.dtype, weights: dict[str, Any]
     ) -> Tensor:
-        source, target = x[0].to_dense(), x[1]
+        source, target, edges = as_dense(x[0]), x[1], adjacency.edges
+        edges.check_device(source)
+        edges.check_if_readable()
         if adjacency.is_matrix:
             return self.propagate(adjacency.given, x=(source, target), size=None, **weights)
-        is_plain_sum = type(self.aggr_module) in (SumAggregation, MeanAggregation) and source.is_floating_point()
+        is_plain_sum = (
+            type(self._modules.get("aggr_module")) in (SumAggregation, MeanAggregation) and source.is_floating_point()
+        )
         source = widened(source) if is_plain_sum else source
-        edges = adjacency.edges
         size = (edges.num_sources, edges.num_targets)
         if self.decomposed_layers > 1:  # PyG can't cut a pair into chunks
             out = self.propagate(edges.index.long(), x=source, size=size, **weights)
         else:
             pair = (source, target)
-            out = self.propagate(adjacency.given.long(), x=pair, size=size if target is None else None, **weights)
+            out = self.propagate(
+                cast(adjacency.given, torch.long), x=pair, size=size if target is None else None, **weights
+            )
         return cast(out, dtype) if is_plain_sum else out
 
     def _sum(self, edges: Edges, message: Message, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
         """The fused sum or mean of `message.x [..., N, F]`, plus `bias`, as `dtype`."""
         x, weight, source_scale, target_scale, _ = message
-        x = cast_for_kernel(x if x.layout == torch.strided else x.to_dense(), dtype)
+        x = cast_for_kernel(as_dense(x), dtype)
+        if is_tiny(edges, x, is_normalized=target_scale is not None):
+            message = Message(x, weight, source_scale, target_scale)
+            return cast(tiny_sum(edges, message, self._averages(), bias), dtype)
         if self._averages():
             share = degree_power(edges, -1, x)
             target_scale = share if target_scale is None else target_scale * share
@@ -102,3 +117,8 @@ class SummingLayer(Layer):
         out = sum_messages(edges, Message(by_node.flatten(1), weight, source_scale, target_scale))
         out = out.unflatten(1, by_node.shape[1:]).movedim(0, -2).contiguous()
         return cast(out if bias is None else out + bias, dtype)
+
+
+def _add_into(fresh: Tensor, other: Tensor) -> Tensor:
+    fits = fresh.dtype == other.dtype and fresh.shape == other.shape and not is_transformed()
+    return fresh.add_(other) if fits else fresh + other

@@ -19,7 +19,7 @@ _facts: "weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]" = weakref.WeakKe
 def remember(edges: Edges, like: Tensor, name: Hashable, work_out: Callable[[], Fact]) -> Fact:
     """Returns `work_out()`, which may rely on valid indices, and whose result must share no memory with them."""
     edges.check_device(like)
-    kernels = None if torch.compiler.is_compiling() else kernels_for(like)
+    kernels = kernels_for(like)
     if kernels is None:
         edges.check_if_readable()
         return work_out()

@@ -6,26 +6,33 @@ from torch_geometric.utils import scatter
 
 from pyg_ext.ops.aggregation import aggregate
 from pyg_ext.ops.facts import remember
+from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
 
 
 def existing_loop_weights(edges: Edges, weight: Tensor, default: float) -> Tensor:
     """For each node, the weight of its last loop in the input, or `default` if it has none."""
-    chosen, passed_over = remember(edges, weight, "last loops", lambda: _last_loops(edges))
-    found = torch.cat([weight, weight.new_full((edges.num_targets,), default)]).index_select(0, chosen)
-    if weight.requires_grad and torch.is_grad_enabled():
-        # PyG gives the last loop's gradient to the earlier ones too. This adds zeros that carry it.
-        found = found.index_add(0, edges.index[0].long(), torch.where(passed_over, weight - weight.detach(), 0))
-    return found
-
-
-def _last_loops(edges: Edges) -> tuple[Tensor, Tensor]:
-    """The id of each node's last loop (of its new one, if it has none), and a mask of the other loops."""
+    edges.check_device(weight)
+    defaults = weight.new_full((edges.num_targets,), default)
+    kernels = kernels_for(weight)
+    if kernels is not None and edges.graph(kernels).by_target.num_entries == edges.num_edge_ids:
+        return defaults  # no edge was left out
+    chosen = remember(edges, weight, "last loops", lambda: _last_loops(edges))
+    found = torch.cat([weight, defaults]).index_select(0, chosen)
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return found
+    # PyG gives the last loop's gradient to the earlier ones too. This adds zeros that carry it.
     source, target = (end.long() for end in edges.ends())
-    count, is_loop = source.size(0), source == target
-    ids = torch.arange(edges.num_edge_ids, device=source.device)
-    last = torch.full_like(ids[count:], -1).scatter_reduce(0, target, torch.where(is_loop, ids[:count], -1), "amax")
-    return torch.where(last < 0, ids[count:], last), is_loop & (last.index_select(0, target) != ids[:count])
+    is_earlier = (source == target) & (chosen[source] != torch.arange(source.size(0), device=source.device))
+    return found.index_add(0, source, torch.where(is_earlier, weight - weight.detach(), 0))
+
+
+def _last_loops(edges: Edges) -> Tensor:
+    """The id of each node's last loop in the input, or of its new one if it has none."""
+    source, target = edges.index.long()
+    old, new = torch.arange(edges.num_edge_ids, device=source.device).split([source.size(0), edges.num_targets])
+    last = torch.full_like(new, -1).scatter_reduce(0, target, torch.where(source == target, old, -1), "amax")
+    return torch.where(last < 0, new, last)
 
 
 def with_loop_features(edges: Edges, features: Tensor, fill: float | Tensor | str | None, group_row: int) -> Tensor:

@@ -7,14 +7,15 @@ from pyg_ext.ops.aggregation import in_degree
 from pyg_ext.ops.facts import remember
 from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.tiny import is_tiny, tiny_degree
 
 
 def degree_power(edges: Edges, exponent: float, like: Tensor, weight: Tensor | None = None) -> Tensor:
     """Each target's weighted in-degree to a negative power, or 0, with a zero gradient, where that degree is 0."""
+    if is_tiny(edges, like, is_normalized=True):
+        return _checked_power(tiny_degree(edges, like, weight), exponent)
     if weight is not None:
-        degree = in_degree(edges, like, weight)
-        _check_not_negative(degree)
-        return _power_or_zero(degree, exponent)
+        return _checked_power(in_degree(edges, like, weight), exponent)
     power = torch.pow if edges.num_loops == edges.num_targets else _power_or_zero
     return remember(edges, like, exponent, lambda: power(in_degree(edges, like), exponent))
 
@@ -24,13 +25,15 @@ def _power_or_zero(degree: Tensor, exponent: float) -> Tensor:
     return degree.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
 
 
-def _check_not_negative(degree: Tensor) -> None:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed() or degree.is_meta:
-        return  # the values can't be read
-    is_negative = degree < 0
-    if is_negative.any():
-        node = int(is_negative.nonzero()[0])
-        raise ValueError(
-            f"The weights of the edges into node {node} sum to {degree[node].item():g}, and a negative degree can't "
-            "be normalised; make the weights non-negative, or pass normalize=False"
-        )
+def _checked_power(degree: Tensor, exponent: float) -> Tensor:
+    is_readable = not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed() or degree.is_meta)
+    if is_readable and degree.numel():
+        least = degree.min().item()
+        if least > 0:
+            return degree.pow(exponent)
+        if least < 0:
+            raise ValueError(
+                f"The weights of the edges into node {int(degree.argmin())} sum to {least:g}, and a negative degree "
+                "can't be normalised; make the weights non-negative, or pass normalize=False"
+            )
+    return _power_or_zero(degree, exponent)

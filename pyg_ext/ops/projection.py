@@ -15,8 +15,9 @@ from pyg_ext.ops.routing import kernel_obstacle
 from pyg_ext.ops.sparse import entries
 from pyg_ext.ops.structures import Edges
 
-# Below this many multiplications, torch's lower overhead wins. A compiled call must not depend on its size.
+# Below this many multiplications or rows, torch's lower overhead wins. A compiled call must not depend on its size.
 _MIN_WORK = 2**23
+_MIN_ROWS = 256
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -27,9 +28,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return sum_messages(edges, Message(weight.t(), values), bias)
     if (
         x.is_cpu
-        and kernel_obstacle(x) is None
         and x.dim() == 2
-        and (torch.compiler.is_compiling() or x.size(0) * weight.numel() >= _MIN_WORK)
+        and (torch.compiler.is_compiling() or (x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= _MIN_WORK))
+        and kernel_obstacle(x) is None
         and x.dtype == weight.dtype
         and x.element_size() >= 4
         and not torch.is_autocast_enabled("cpu")

@@ -273,7 +273,7 @@ def test_lazy_width(name):
     outputs = []
     for library in (pyg_ext.nn, pyg):
         torch.manual_seed(0)
-        layer = build(library, name, -1)
+        layer = build(library, name, -1, **({"residual": True} if name in ATTENTION else {}))
         with pyg_ext.backend("fused"):
             outputs.append([layer(x, edge_index), *results(layer, x, edge_index)])
     assert_agree(*outputs)

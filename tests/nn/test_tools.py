@@ -170,7 +170,8 @@ def test_subclass_that_overrides_only_forward_is_fused_and_can_be_explained():
 def test_step_replaced_on_an_instance(step):
     layers = twins("GCNConv")
     for layer in layers:
-        setattr(layer, step, lambda *args, original=getattr(layer, step), **kwargs: original(*args, **kwargs).tanh())
+        method = getattr(layer, step)
+        setattr(layer, step, lambda *args, method=method, **kwargs: method(*args, **kwargs).tanh())
     assert_same(*layers, *sample(), routes=["auto"])
 
 
@@ -187,13 +188,13 @@ def test_each_other_reason_not_to_fuse_is_named():
 
 @every_layer
 def test_the_fused_route_keeps_nothing_of_edges_by_width(name):
-    layer, x, edge_index = build(pyg_ext.nn, name), sample()[0], random_edges(NODES, 5000)
+    layer, x, edge_index = build(pyg_ext.nn, name), sample()[0], random_edges(NODES, 20_000)
     largest = {}
     for route in ("auto", "messages"):
         with pyg_ext.backend(route), torch.profiler.profile(profile_memory=True) as profile:
             layer(x, edge_index).sum().backward()
         largest[route] = max(event.self_cpu_memory_usage for event in profile.events())
-    assert largest["auto"] < 5000 * 5 * 4 <= largest["messages"]
+    assert largest["auto"] < 20_000 * 5 * 4 <= largest["messages"]
 
 
 class LowRank(torch.nn.Module):

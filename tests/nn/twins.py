@@ -6,7 +6,7 @@ from torch_geometric import nn as pyg
 import pyg_ext
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, with_gradients
 
-ROUTES = ("fused", "reference", "messages")
+ROUTES = ("auto", "fused", "reference", "messages")  # `auto` has a way of its own with tiny graphs
 ATTENTION = ("GATConv", "GATv2Conv")
 NORMALIZED = ("GCNConv", "LGConv")
 ROOTED = ("SAGEConv", "GINConv", "GraphConv")
