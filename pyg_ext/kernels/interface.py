@@ -79,6 +79,28 @@ class Message(NamedTuple):
     edge_attr: Tensor | None = None
 
 
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    ELU = 2
+
+
+class Norm(NamedTuple):
+    """Maps each column to `(x - mean) * scale + shift`."""
+
+    mean: Tensor
+    scale: Tensor
+    shift: Tensor | None
+
+
+class Activate(NamedTuple):
+    """Normalisation, an activation and dropout of `x [N, F]`, in that order. Only a CPU has kernels for it."""
+
+    norm: Norm | None
+    activation: Activation
+    dropout: Dropout | None  # hashes the row and the column of `x`
+
+
 class Kernels(Witness, Protocol):
     def build_graph(
         self, source: Tensor, target: Tensor, num_sources: int, num_targets: int, num_loops: int | None
@@ -142,6 +164,20 @@ class Kernels(Witness, Protocol):
 
     def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
         """`x` times its dropout factors, which is also the operation's own backward."""
+
+    def moments(self, x: Tensor) -> Tensor:
+        """The mean and the biased variance of each column of `x [N, F]`, as `[2, F]`."""
+
+    def activate(self, x: Tensor, step: Activate) -> Tensor: ...
+
+    def activate_sums(self, x: Tensor, step: Activate, grad: Tensor) -> Tensor:
+        """The column sums of `g` and of `g * (x - mean)`, as `[2, F]`, where `g` is the gradient after the norm."""
+
+    def activate_backward(self, x: Tensor, step: Activate, grad: Tensor, trend: Tensor | None) -> Tensor:
+        """The gradient of `x`, which is `(g - trend[0] - trend[1] * (x - mean)) * scale` if there is a norm."""
+
+    def activate_backward_in_place(self, output: Tensor, step: Activate, grad: Tensor) -> None:
+        """Turns a contiguous `grad` into the gradient of `x`, for a step without a norm, from its output alone."""
 
     def matmul(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         """`left @ right + bias`. Only a CPU has it."""

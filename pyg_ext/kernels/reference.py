@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import leaky_relu
+from torch.nn.functional import elu, leaky_relu
 from torch_geometric.utils import scatter, segment
 
 from pyg_ext.graph import EdgeList
@@ -10,6 +10,8 @@ from pyg_ext.kernels.interface import (
     DROPOUT_ROW_LENGTH,
     HASH_COLUMN_STEP,
     HASH_MULTIPLIERS,
+    Activate,
+    Activation,
     Dropout,
     Form,
     Message,
@@ -75,6 +77,24 @@ def dropout(x: Tensor, dropout: Dropout) -> Tensor:
     position = torch.arange(x.numel(), device=x.device).view(x.shape)
     row, column = position // DROPOUT_ROW_LENGTH, position % DROPOUT_ROW_LENGTH
     return x * dropout_factors(dropout, row, column, x.dtype)
+
+
+def moments(x: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(x, 0, correction=0)
+    return torch.stack([mean, variance])
+
+
+def activate(x: Tensor, step: Activate) -> Tensor:
+    norm, activation, dropout = step
+    if norm is not None:
+        x = (x - norm.mean) * norm.scale
+        x = x if norm.shift is None else x + norm.shift
+    if activation != Activation.NONE:
+        x = x.relu() if activation == Activation.RELU else elu(x)
+    if dropout is None:
+        return x
+    row, column = (torch.arange(size, device=x.device) for size in x.shape)
+    return x * dropout_factors(dropout, row.unsqueeze(1), column, x.dtype)
 
 
 def dropout_factors(dropout: Dropout, row: Tensor, column: Tensor, dtype: torch.dtype) -> Tensor:

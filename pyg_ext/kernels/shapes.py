@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
-from pyg_ext.kernels.interface import Attended, Dropout, Message, Score
+from pyg_ext.kernels.interface import Activate, Attended, Dropout, Message, Score
 
 
 def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
@@ -38,6 +38,14 @@ def segment_softmax(rows: Csr, src: Tensor, log: bool) -> tuple[Tensor, Tensor]:
 
 
 def dropout(x: Tensor, dropout: Dropout) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def moments(x: Tensor) -> Tensor:
+    return x.new_empty(2, x.size(1))
+
+
+def activate(x: Tensor, step: Activate) -> Tensor:
     return x.new_empty(x.shape)
 
 

@@ -1,5 +1,6 @@
 """Layers and models."""
 
+from pyg_ext.nn.activating import activate
 from pyg_ext.nn.dropout import Dropout
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gatv2_conv import GATv2Conv
@@ -25,4 +26,5 @@ __all__ = [
     "PointerAggregation",
     "PointerNet",
     "SAGEConv",
+    "activate",
 ]

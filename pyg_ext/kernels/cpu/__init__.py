@@ -1,5 +1,12 @@
 """The Numba back end. It provides `interface.Kernels`."""
 
+from pyg_ext.kernels.cpu.activating import (
+    activate,
+    activate_backward,
+    activate_backward_in_place,
+    activate_sums,
+    moments,
+)
 from pyg_ext.kernels.cpu.aggregation import aggregate, edge_gradients
 from pyg_ext.kernels.cpu.attending import attention
 from pyg_ext.kernels.cpu.attending_backward import attention_backward
@@ -9,6 +16,10 @@ from pyg_ext.kernels.cpu.dropping import dropout
 from pyg_ext.kernels.cpu.softmax import segment_softmax, segment_softmax_backward
 
 __all__ = [
+    "activate",
+    "activate_backward",
+    "activate_backward_in_place",
+    "activate_sums",
     "aggregate",
     "attention",
     "attention_backward",
@@ -18,6 +29,7 @@ __all__ = [
     "fingerprint",
     "group",
     "matmul",
+    "moments",
     "node_scores",
     "node_scores_backward",
     "segment_softmax",

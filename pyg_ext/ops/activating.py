@@ -1,0 +1,130 @@
+"""Batch normalisation, an activation and dropout as one operation. Only a CPU has its kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels import reference
+from pyg_ext.kernels.interface import Activate, Activation, Dropout, Kernels, Norm
+from pyg_ext.ops.dropping import draw_seed
+from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.routing import is_transformed, kernels_for
+
+
+def normalize_and_activate(
+    x: Tensor,
+    activation: Activation,
+    dropout: float,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    moments: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the columns' means and biased variances `[2, F]`: `moments`, or else those of `x [N, F]`."""
+    operation = _NormalizeAndActivate(activation, float(dropout), float(eps))
+    output, used = operation(None, x, _seed(x, dropout), weight, bias, moments)
+    return output, used.detach()
+
+
+def activate(x: Tensor, activation: Activation, dropout: float, private: bool = False) -> Tensor:
+    """With `private`, the caller vouches that nobody writes into the output, or holds on to its gradient.
+
+    Backward then keeps only the output, which the next layer keeps anyway, and allocates nothing.
+    """
+    operation, seed = _Activate(activation, float(dropout)), _seed(x, dropout)
+    if private and x.requires_grad and x.element_size() >= 4 and (kernels := kernels_for(x)) is not None:
+        return _FromOutput.apply(x, operation.step(seed), kernels)
+    return operation(None, x, seed)[0]
+
+
+def _seed(x: Tensor, dropout: float) -> Tensor | None:
+    return draw_seed(x.device) if dropout > 0 else None
+
+
+@dataclass(frozen=True)
+class _Activate(Operation):
+    """Takes the tensor and the seed."""
+
+    activation: Activation
+    dropout: float
+
+    def step(self, seed: Tensor | None, norm: Norm | None = None) -> Activate:
+        return Activate(norm, self.activation, None if seed is None else Dropout(self.dropout, seed))
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        return (reference.activate(inputs[0], self.step(inputs[1])),)
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        return (kernels.activate(inputs[0], self.step(inputs[1])),), ()
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        return kernels.activate_backward(inputs[0], self.step(inputs[1]), grads[0], None), None
+
+
+@dataclass(frozen=True)
+class _NormalizeAndActivate(_Activate):
+    """Also takes the weight, the bias and fixed moments. The second output, the moments, has no gradient."""
+
+    eps: float
+
+    def _normalizing(self, moments: Tensor, inputs: Sequence[Any]) -> tuple[Activate, Tensor]:
+        """The step, and the inverse of each column's deviation."""
+        _, seed, weight, bias, _ = inputs
+        mean, variance = moments.unbind()
+        inverse = (variance + self.eps).rsqrt()
+        return self.step(seed, Norm(mean, inverse if weight is None else inverse * weight, bias)), inverse
+
+    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+        moments = reference.moments(inputs[0]) if inputs[4] is None else inputs[4]
+        return reference.activate(inputs[0], self._normalizing(moments, inputs)[0]), moments
+
+    def forward(
+        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
+    ) -> tuple[tuple[Tensor, ...], Tensors]:
+        moments = kernels.moments(inputs[0]) if inputs[4] is None else inputs[4].clone()
+        return (kernels.activate(inputs[0], self._normalizing(moments, inputs)[0]), moments.clone()), (moments,)
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
+    ) -> Tensors:
+        x, grad, (step, inverse) = inputs[0], grads[0], self._normalizing(saved[0], inputs)
+        grad_bias, products = kernels.activate_sums(x, step, grad).unbind()
+        grad_weight = products * inverse
+        trend = torch.stack([grad_bias, grad_weight * inverse]) / x.size(0) if inputs[4] is None else None
+        grad_x = kernels.activate_backward(x, step, grad, trend) if needed[0] else None
+        return grad_x, None, grad_weight if needed[2] else None, grad_bias.clone() if needed[3] else None, None
+
+    def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return outputs[0].to(dtype), outputs[1]  # running statistics may be finer than the data
+
+
+class _FromOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, step: Activate, kernels: Kernels) -> Tensor:
+        output = kernels.activate(x, step)
+        ctx.call = step, kernels
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensors:
+        (step, kernels), (output,) = ctx.call, ctx.saved_tensors
+        if not (torch.is_grad_enabled() or is_transformed()) and torch._C._has_storage(grad):
+            grad = grad.contiguous()
+            kernels.activate_backward_in_place(output, step, grad)
+            return grad, None, None
+        # A kernel's backward can be neither differentiated nor batched.
+        grad = reference.activate(grad, step._replace(activation=Activation.NONE))
+        if step.activation == Activation.NONE:
+            return grad, None, None
+        kept = 1 if step.dropout is None else 1 - step.dropout.probability
+        below_zero = grad * (output * kept + 1) if step.activation == Activation.ELU else 0.0
+        return torch.where(output > 0, grad, below_zero), None, None
