@@ -3,18 +3,20 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 
 import pytest
 import torch
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from pyg_ext.cli import app
 from pyg_ext.datasets import load
 from pyg_ext.nn import GCN
-from pyg_ext.training import minmax
+from pyg_ext.training import Recipe, minmax, recipe_for
 from tests.planetoid_files import publisher, write_planetoid
 
 CHECKOUT = Path(__file__).parents[1]
@@ -53,6 +55,7 @@ def test_train_downloads_trains_and_saves_what_it_reports():
     assert (summary["dataset"], summary["model"], summary["metric"]) == ("cora", "gcn", "accuracy")
     assert summary["seconds_per_epoch"] > 0
     assert summary == json.loads((folder / "summary.json").read_text())
+    assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert json.loads((folder / "run.json").read_text())["recipe"]["epochs"] == 150
 
     data, model = load("cora"), GCN(40, 16, 2, 8).eval()
@@ -82,6 +85,9 @@ def test_the_table_shows_the_mean_beside_the_published_figure(tmp_path, monkeypa
     [
         (("train", "[bold]x"), "Unknown data set '[bold]x': choose from cora"),
         (("train", "cora", "--device", "cuda:99"), "'cuda:99' is not available"),
+        (("train", "cora", "--dropout", "1.5"), "dropout must be at least 0 and below 1, got 1.5"),
+        (("train", "cora", "--epochs", "0"), "epochs must be"),
+        (("train", "cora", "--root", "publisher", "--resume"), "--out"),
         (("demo", "--device", "tpu"), "'tpu' is not available"),
         (("train", "cora", "--root", "publisher", "--out", "publisher"), "publisher is already in use"),
         (("train", "cora", "--root", "publisher", "--out", "publisher/Cora/raw/ind.cora.x/run"), "ind.cora.x"),
@@ -97,6 +103,26 @@ def test_expected_failures_are_one_line(arguments, message):
     assert message in line
 
 
+def test_every_recipe_field_has_a_documented_flag():
+    options = {option.name: option for option in get_command(app).commands["train"].params}
+    for field in fields(Recipe):
+        assert options[field.name].opts == ["--" + field.name.replace("_", "-")]
+        assert options[field.name].help.endswith("."), field.name
+
+
+def test_flags_change_only_their_fields():
+    flags = ("--dropout", "0", "--patience", "0", "--no-normalize-features", "--symmetrize", "--epochs", "1")
+    run("train", "cora", "--model", "gat", *flags, "--out", "run")
+    changes = {"dropout": 0, "patience": None, "normalize_features": False, "symmetrize": True, "epochs": 1}
+    assert json.loads(Path("run/run.json").read_text())["recipe"] == asdict(recipe_for("cora", "gat")) | changes
+
+
+def test_a_recipe_that_cannot_be_trained_leaves_no_run():
+    result = run("train", "cora", "--model", "gat", "--heads", "7", "--out", "run", status=1)
+    assert "multiple of heads" in result.stderr
+    assert not Path("run").exists()
+
+
 def test_a_failed_download_leaves_no_run(server):
     server.faults["ind.cora.x"] = "absent"
     result = run("train", "cora", "--out", "run", status=1)
@@ -104,7 +130,7 @@ def test_a_failed_download_leaves_no_run(server):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize(("option", "value"), [("--seeds", "0"), ("--epochs", "0"), ("--model", "mlp")])
+@pytest.mark.parametrize(("option", "value"), [("--seeds", "0"), ("--epochs", "many"), ("--model", "mlp")])
 def test_bad_options_are_refused_before_any_download(server, option, value):
     assert "Invalid value" in run("train", "cora", option, value, status=2).stderr
     assert server.requests == []

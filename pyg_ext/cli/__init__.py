@@ -1,13 +1,14 @@
 """The `pyg-ext` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from pyg_ext.cli import display, tables
+from pyg_ext.cli.recipe_flags import apply_flags, with_recipe_flags
 
 app = typer.Typer(
     help="Fused graph convolution and attention for PyTorch Geometric.",
@@ -36,18 +37,20 @@ def demo(device: Device = "cpu") -> None:
 
 
 @app.command()
+@with_recipe_flags
 def train(
     dataset: Annotated[str, Argument(help="cora, citeseer or pubmed.")],
     model: Annotated[Literal["gcn", "gat"], Option(help="The model to train.")] = "gcn",
-    recipe: Annotated[Literal["paper"], Option(help="The settings to train it with.")] = "paper",
+    recipe: Annotated[Literal["paper", "tuned"], Option(help="The published settings, or our best.")] = "paper",
     seeds: Annotated[int, Option(min=1, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,
-    epochs: Annotated[int | None, Option(min=1, metavar="N", help="Train at most N epochs a seed.")] = None,
     root: Annotated[
         Path | None, Option(metavar="DIR", help="The data folder. Default: $PYG_EXT_DATA, else ./datasets.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Save the run in this new or empty folder.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out; repeat its other options.")] = False,
     device: Device = "cpu",
     json: Json = False,
+    **flags: Any,
 ) -> None:
     """Train on a published data set, downloading it if needed, and show the result beside the paper's."""
     with display.reporting():
@@ -56,8 +59,7 @@ def train(
         from pyg_ext.training.devices import resolve_device
 
         dataset, where = datasets.canonical_name(dataset), resolve_device(device)
-        settings = recipe_for(dataset, model, recipe)
-        settings = replace(settings, epochs=epochs or settings.epochs)
+        settings = apply_flags(recipe_for(dataset, model, recipe), flags)
         data = datasets.load(dataset, root)
         with display.progress() as update:
 
@@ -66,7 +68,9 @@ def train(
                 text += "" if epoch.valid is None else f", valid {epoch.valid:.3f}"
                 update(seed * settings.epochs + epoch.number, seeds * settings.epochs, text)
 
-            summary = run_experiment(dataset, data, settings, range(seeds), device=where, out=out, on_epoch=on_epoch)
+            summary = run_experiment(
+                dataset, data, settings, range(seeds), device=where, out=out, resume=resume, on_epoch=on_epoch
+            )
         if json:
             display.print_json(asdict(summary))
         else:

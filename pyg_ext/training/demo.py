@@ -73,7 +73,7 @@ def compare(data: Data, recipe: Recipe, device: torch.device, on_stage: Callable
     with torch.no_grad():
         outputs = [task.logits(model) for model in models]
     our_side, stock_side = (
-        Measurement(median(seconds), peak, task.test.accuracy(output))
+        Measurement(median(seconds), peak, task.test.score(output))
         for seconds, peak, output in zip(zip(*rounds, strict=True), peaks, outputs, strict=True)
     )
     return Comparison(name, our_side, stock_side, _difference(*outputs), _difference(*map(_gradient, models)))

@@ -1,11 +1,12 @@
 """One recipe on one data set over several seeds: a row of a paper's table."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,7 +15,7 @@ from pyg_ext.training.devices import resolve_device
 from pyg_ext.training.loop import fit
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.runs import RunFolder
-from pyg_ext.training.trainer import Epoch
+from pyg_ext.training.trainer import Epoch, Trainer
 
 
 @dataclass(frozen=True)
@@ -44,35 +45,57 @@ def run_experiment(
     *,
     device: str | torch.device = "cpu",
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    source: Mapping[str, Any] | None = None,
     on_epoch: Callable[[int, Epoch], None] | None = None,
 ) -> Summary:
-    """Train on `data`, which is called `dataset`, once for each seed.
+    """Train once for each seed.
 
-    `on_epoch` receives the seed and the epoch. With `out`, each seed is saved there as it finishes.
+    Args:
+        dataset: What `data` is called.
+        data: As for `fit`.
+        recipe: The model and how to train it.
+        seeds: One training each.
+        device: As for `fit`.
+        out: A new or empty folder to save the run in.
+        resume: Go on with the run in `out`, which must have the same settings.
+        source: Where a user's own data came from, as JSON. It is one of the settings.
+        on_epoch: Called with the seed and the epoch.
     """
     if not seeds:
         raise ValueError("seeds is empty: give at least one")
-    device = resolve_device(device)
-    settings = {"command": "train", "dataset": dataset, "recipe": asdict(recipe), "seeds": list(seeds)}
-    folder = None if out is None else RunFolder.create(out, settings, device)
+    if resume and out is None:
+        raise ValueError("Resuming needs the run's folder: give it as --out")
+    device, run = resolve_device(device), None
+    if out is not None:
+        with torch.random.fork_rng(devices=[]):
+            Trainer(data, recipe, device)  # Refuse what can't be trained before the folder is taken.
+        settings = {"command": "train", "dataset": dataset, "source": source, "seeds": list(seeds)}
+        run = (RunFolder.resume if resume else RunFolder.create)(out, {**settings, "recipe": asdict(recipe)}, device)
 
-    best, seconds = [], []
-    for seed in seeds:
-        result = fit(data, recipe, seed=seed, device=device, run=folder, on_epoch=on_epoch and partial(on_epoch, seed))
-        best.append(result.best)
-        seconds += [epoch.seconds for epoch in result.history]
+    with run.locked() if run else nullcontext():
+        best, histories = [], []
+        for seed in seeds:
+            result = fit(data, recipe, seed=seed, device=device, run=run, on_epoch=on_epoch and partial(on_epoch, seed))
+            best.append(result.best)
+            histories.append(result.history)
+            metric = result.task.metric
+            del result  # Its task holds a copy of the data.
+        summary = Summary(
+            dataset=dataset,
+            model=recipe.model,
+            metric=metric,
+            seeds=list(seeds),
+            valid=[cast(float, epoch.valid) for epoch in best],
+            test=[cast(float, epoch.test) for epoch in best],
+            best_epoch=[epoch.number for epoch in best],
+            seconds_per_epoch=median(epoch.seconds for history in histories for epoch in history),
+            published=None if source else PUBLISHED.get((dataset, recipe.model)),
+        )
+        if run:
+            from pyg_ext.training.curves import curves_figure  # matplotlib is slow to import.
 
-    summary = Summary(
-        dataset=dataset,
-        model=recipe.model,
-        metric=result.task.metric,
-        seeds=list(seeds),
-        valid=[epoch.valid for epoch in best],
-        test=[epoch.test for epoch in best],
-        best_epoch=[epoch.number for epoch in best],
-        seconds_per_epoch=median(seconds),
-        published=PUBLISHED.get((dataset, recipe.model)),
-    )
-    if folder:
-        folder.write_json("summary.json", asdict(summary))
+            with run.writing("curves.png") as path:
+                curves_figure(histories, best, f"{recipe.model.upper()} on {dataset}", metric).savefig(path, dpi=110)
+            run.write_json("summary.json", asdict(summary))
     return summary

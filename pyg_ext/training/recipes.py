@@ -19,14 +19,21 @@ class Recipe:
         batch_norm: Normalise each hidden layer's output over the nodes.
         residual: Add a linear map of each hidden layer's input to its output.
         dropout: The probability of dropping a hidden value.
-        input_dropout: The same for an input feature.
-        attention_dropout: The same for one of GAT's attention weights.
-        value_dropout: The same for one of GAT's projected values.
+        input_dropout: The probability of dropping an input feature.
+        attention_dropout: The probability of dropping one of GAT's attention weights.
+        value_dropout: The probability of dropping one of GAT's projected values.
+        node_dropout: The probability of dropping all of a node's features. Node tasks only.
+        smoothing_hops: Average the output over 0 to this many steps of propagation. Node tasks only.
+        passes: The forward passes in a step, each with its own dropout. Node tasks only.
+        consistency: The weight of a loss that pulls the passes, on all nodes, towards their sharpened
+            mean. Node tasks only.
+        temperature: Below 1, it sharpens that mean for `consistency`.
+        symmetrize: Add the reverse of each edge, and merge repeated edges. Node tasks only.
         normalize_features: Scale each node's features so that their magnitudes sum to one.
         learning_rate: Adam's step size.
         weight_decay: The L2 penalty.
-        decay_first_layer_only: Spare the later layers that penalty.
-        clip_norm: Scale a longer gradient down to this norm.
+        decay_first_layer_only: Apply the L2 penalty to the first layer alone.
+        clip_norm: Scale a longer gradient down to this norm; `None` never does.
         batch_size: The graphs or edges in a step; `None` takes them all.
         eval_every: Evaluate after every so many epochs, and after the last.
         epochs: The most epochs to train.
@@ -45,6 +52,12 @@ class Recipe:
     input_dropout: float = 0.0
     attention_dropout: float = 0.0
     value_dropout: float = 0.0
+    node_dropout: float = 0.0
+    smoothing_hops: int = 0
+    passes: int = 1
+    consistency: float = 0.0
+    temperature: float = 0.5
+    symmetrize: bool = False
     normalize_features: bool = False
     learning_rate: float = 0.01
     weight_decay: float = 5e-4
@@ -58,14 +71,25 @@ class Recipe:
     def __post_init__(self) -> None:
         self._require("model", self.model in get_args(ModelName), " or ".join(get_args(ModelName)))
         optional = [name for name in ("batch_size", "patience") if getattr(self, name) is not None]
-        for name in ["hidden_channels", "num_layers", "heads", "out_heads", "eval_every", "epochs", *optional]:
+        for name in [
+            "hidden_channels",
+            "num_layers",
+            "heads",
+            "out_heads",
+            "passes",
+            "eval_every",
+            "epochs",
+            *optional,
+        ]:
             count = getattr(self, name)
             self._require(name, isinstance(count, int) and count >= 1, "a whole number from 1")
         self._require("clip_norm", self.clip_norm is None or self.clip_norm > 0, "above 0")
-        for name in ["dropout", "input_dropout", "attention_dropout", "value_dropout"]:
+        for name in ["dropout", "input_dropout", "attention_dropout", "value_dropout", "node_dropout"]:
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
-        self._require("learning_rate", self.learning_rate > 0, "above 0")
-        self._require("weight_decay", self.weight_decay >= 0, "at least 0")
+        for name in ["learning_rate", "temperature"]:
+            self._require(name, getattr(self, name) > 0, "above 0")
+        for name in ["weight_decay", "consistency", "smoothing_hops"]:
+            self._require(name, getattr(self, name) >= 0, "at least 0")
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:

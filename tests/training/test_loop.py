@@ -4,10 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_ext import backend
 from pyg_ext.datasets import synthetic_graph
+from pyg_ext.datasets.ogb_scores import OgbEvaluator
 from pyg_ext.training import Epoch, Recipe, Trainer, fit, recipe_for
+from pyg_ext.training.task import Scores, Task
 from tests.support import assert_agree
 
 GCN = Recipe("gcn", hidden_channels=16, epochs=5)
@@ -164,3 +167,51 @@ def test_an_unknown_recipe_lists_the_known():
 def test_divergence_is_an_error(data):
     with pytest.raises(FloatingPointError, match="epoch 1"):
         fit(data, replace(GCN, learning_rate=1e30))
+
+
+def test_symmetrize_adds_the_reverse_edges_with_their_weights(data):
+    data.edge_index, data.edge_weight = torch.tensor([[0, 2, 3], [1, 3, 2]]), torch.tensor([5.0, 1.0, 2.0])
+    edge_index, weight = Trainer(data, replace(GCN, symmetrize=True)).task.graph
+    assert (edge_index.tolist(), weight.tolist()) == ([[0, 1, 2, 3], [1, 0, 3, 2]], [5, 5, 1.5, 1.5])
+
+
+def test_several_targets_are_scored_by_ogb(data):
+    data.y, data.evaluator = F.one_hot(data.y).repeat(1, 14).float(), OgbEvaluator("ogbn-proteins")
+    result = fit(data, replace(GCN, epochs=60))
+    logits, labels = result.logits[data.test_mask], data.y[data.test_mask].bool()
+    pairs_in_order = [(z[y, None] > z[~y]).double().mean() for z, y in zip(logits.t(), labels.t(), strict=True)]
+    assert result.task.metric == "ROC-AUC"
+    assert result.best.test == pytest.approx(torch.stack(pairs_in_order).mean().item(), abs=1e-3)
+    assert result.best.test > 0.8
+
+
+class Slopes(Task):
+    """Two batches an epoch with gradients of norm 10 and 0.1, and an error that is lowest at its second evaluation."""
+
+    metric, lower_is_better = "error", True
+
+    def __init__(self):
+        self.errors = iter([3.0, 1.0, 2.0])
+
+    def build_model(self):
+        return torch.nn.Linear(1, 1, bias=False)
+
+    def losses(self, model):
+        for slope in (10, 0.1):
+            yield slope * (model.weight - model.weight.detach()).sum() + slope
+
+    def evaluate(self, model):
+        return Scores(next(self.errors), 0.0)
+
+
+def test_batches_clipping_rare_evaluation_and_a_metric_to_lower(monkeypatch):
+    monkeypatch.setattr("pyg_ext.training.trainer.task_for", lambda *arguments: Slopes())
+    gradients = []
+    with register_optimizer_step_pre_hook(
+        lambda adam, *_: gradients.append(adam.param_groups[0]["params"][0].grad.item())
+    ):
+        result = fit(None, Recipe(clip_norm=1, eval_every=2, epochs=5))
+    assert gradients == pytest.approx([1, 0.1] * 5)
+    assert [epoch.train_loss for epoch in result.history] == pytest.approx([5.05] * 5)
+    assert [epoch.valid for epoch in result.history] == [None, 3, None, 1, 2]
+    assert result.best.number == 4

@@ -1,0 +1,45 @@
+"""A flag for every field of `Recipe`, made from the field's name, type and documentation."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+
+from pyg_ext.training.recipes import Recipe
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_OPTIONAL = {field.name for field in fields(Recipe) if field.default is None}
+
+
+def with_recipe_flags(command: Command) -> Command:
+    """Show typer these flags in place of the command's `**` parameter. One that is not given arrives as None."""
+    *own, _ = inspect.signature(command).parameters.values()
+    taken = {parameter.name for parameter in own}
+    flags = [
+        inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[field.type | None, _option(field.name)],  # type: ignore[operator]
+        )
+        for field in fields(Recipe)
+        if field.name not in taken
+    ]
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    return command
+
+
+def apply_flags(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
+    """The recipe with the flags that were given. 0 stands for None in a field that allows it."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    return replace(recipe, **{name: value or None if name in _OPTIONAL else value for name, value in given.items()})
+
+
+def _option(name: str) -> Any:
+    entry = re.search(rf"^( +){name}: (.*(\n\1 +.*)*)", Recipe.__doc__ or "", re.MULTILINE)
+    text = " ".join(entry[2].split()).replace("`None`", "0").replace("`", "") if entry else ""
+    return Option(help=text, show_default=False, rich_help_panel="Changes to the recipe")
