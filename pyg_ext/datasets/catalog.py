@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch_geometric.data import Data
 
-from pyg_ext.datasets import planetoid
+from pyg_ext.datasets import ogb, planetoid
 from pyg_ext.datasets.files import DatasetError
 
-_READERS = dict.fromkeys(planetoid.FOLDERS, planetoid.load)
+_READERS = dict.fromkeys(planetoid.FOLDERS, planetoid.load) | dict.fromkeys(ogb.SETS, ogb.load)
 NAMES = tuple(_READERS)
 
 
@@ -19,7 +19,7 @@ def canonical_name(name: str) -> str:
     return name.lower()
 
 
-def load(name: str, root: str | os.PathLike[str] | None = None) -> Data:
+def load(name: str, root: str | os.PathLike[str] | None = None) -> Data | ogb.Molecules:
     """Read a data set, downloading it from its publisher if it is missing.
 
     Args:
@@ -28,7 +28,9 @@ def load(name: str, root: str | os.PathLike[str] | None = None) -> Data:
             variable `PYG_EXT_DATA`, or else `./datasets`.
 
     Returns:
-        A `Data` with `x`, `edge_index`, `y`, `train_mask`, `val_mask` and `test_mask`.
+        A `Data` with `x`, `edge_index`, `y`, `train_mask`, `val_mask` and `test_mask` for a node set;
+        `Molecules` for `ogbg-mol*`; and for `ogbl-ddi` a `Data` with `edge_index`, `train_pos_edge_index`, and
+        `val_` and `test_` `pos_edge_index` and `neg_edge_index`. OGB's sets have an `evaluator`.
 
     Raises:
         DatasetError: The name is unknown, the download failed, or a file is not what it should be.

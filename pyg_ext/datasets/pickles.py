@@ -3,9 +3,10 @@
 import pickle
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+import torch
 from scipy.sparse import csr_matrix
 
 
@@ -49,3 +50,16 @@ def unpickle(path: Path) -> Any:
         content = csr_matrix((content.data, content.indices, content.indptr), shape=content._shape)
         content.check_format(full_check=True)
     return content
+
+
+def load_torch_file(file: IO[bytes]) -> Any:
+    """Load what `torch.save` wrote of tensors, integer NumPy arrays and plain containers."""
+    needed: list[Any] = [(found, ".".join(name)) for name, found in _ADMITTED.items() if name[0].startswith("numpy")]
+    needed += [type(np.dtype(np.int32)), type(np.dtype(np.int64))]
+    # On leaving, torch withdraws all that it was given, even what the user had allowed before.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([entry for entry in needed if entry not in allowed]):
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:  # torch's own message advises loading it unsafely.
+            raise pickle.UnpicklingError("refused: it is damaged, or holds more than arrays of integers") from error

@@ -1,12 +1,12 @@
 """Every named recipe, and every published score."""
 
-from pyg_ext.training import citation_recipes
+from pyg_ext.training import citation_recipes, ogb_recipes
 from pyg_ext.training.recipes import Recipe
 
 # By data set, model and the recipe's name.
-RECIPES = {**citation_recipes.RECIPES}
+RECIPES = {**citation_recipes.RECIPES, **ogb_recipes.RECIPES}
 # The mean test score in the paper, by data set and model.
-PUBLISHED = {**citation_recipes.PUBLISHED}
+PUBLISHED = {**citation_recipes.PUBLISHED, **ogb_recipes.PUBLISHED}
 
 
 def recipe_for(dataset: str, model: str = "gcn", name: str = "paper") -> Recipe:

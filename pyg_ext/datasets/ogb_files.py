@@ -1,0 +1,102 @@
+"""The files of one OGB set, in the folder that ogb unpacks or still in the publisher's archive."""
+
+import gzip
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from pyg_ext.datasets.files import DatasetError, locate
+from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.datasets.pickles import load_torch_file
+
+URL = "https://snap.stanford.edu/ogb/data"
+ARCHIVE_FOLDER = "ogb"
+
+
+@dataclass(frozen=True)
+class SetFiles:
+    """Reads files by their path within the set. Every fault becomes a `DatasetError` that names the file."""
+
+    folder: Path | zipfile.Path
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def require(self, holds: Any, name: str, fault: str) -> None:
+        if not holds:
+            raise DatasetError(f"{self.folder / name} {fault}")
+
+    def table(
+        self, name: str, dtype: type, rows: int | None = None, columns: int | None = None, blanks: bool = False
+    ) -> np.ndarray:
+        """A gzipped CSV file as a matrix of finite numbers. With `blanks`, a missing value is NaN."""
+        with self._reading(name) as file, gzip.open(file) as unzipped:
+            if not unzipped.peek(1).strip():
+                raise ValueError("it is empty")
+            parse = (lambda field: float(field or "nan")) if blanks else None
+            text = io.TextIOWrapper(unzipped, "utf-8-sig")
+            table: np.ndarray = np.loadtxt(text, dtype, delimiter=",", converters=parse, ndmin=2, quotechar='"')
+        self.require(rows in (None, len(table)), name, f"has {len(table)} rows, not {rows}")
+        self.require(columns in (None, table.shape[1]), name, f"has {table.shape[1]} columns, not {columns}")
+        if table.dtype.kind == "f":
+            self.require_rows(~np.isinf(table) if blanks else np.isfinite(table), table, name, "a finite number")
+        return table
+
+    def arrays(self, name: str) -> Any:
+        """A dictionary of arrays saved by `torch.save`."""
+        with self._reading(name) as file:
+            return load_torch_file(io.BytesIO(file.read()))
+
+    def require_rows(self, valid: np.ndarray, table: np.ndarray, name: str, expected: str) -> None:
+        """Name the first value of `table` that is not `valid`."""
+        if not valid.all():
+            row, column = np.unravel_index(valid.argmin(), valid.shape)
+            self.require(False, name, f"has {table[row, column]} in row {row + 1}, which is not {expected}")
+
+    def require_below(self, limits: Any, table: np.ndarray, name: str, expected: str) -> None:
+        self.require_rows((table >= 0) & (table < limits), table, name, expected)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[IO[bytes]]:
+        self.require(self.has(name), name, "is missing. Add it, or move the set away to download all of it again")
+        try:
+            with (self.folder / name).open("rb") as file:
+                yield file
+        except Exception as error:  # Damage can raise anything, in gzip, zipfile or pickle.
+            raise DatasetError(f"Can't read {self.folder / name} ({error})") from error
+
+
+@contextmanager
+def open_set(name: str, root: Path) -> Iterator[SetFiles]:
+    """The set's folder under `root`, or else its archive, which is downloaded if need be and never unpacked."""
+    folder, facts = root / name.replace("-", "_"), SETS[name]
+    if (folder / "raw").is_dir():
+        yield SetFiles(folder)
+        return
+    url = f"{URL}/{facts.family}" + ("/csv_mol_download" if facts.family == "graphproppred" else "")
+    (path,) = locate(root, ARCHIVE_FOLDER, [f"{facts.archive}.zip"], url, check=_check_archive)
+    with _open_archive(path) as archive:
+        yield SetFiles(zipfile.Path(archive, f"{facts.archive}/"))
+
+
+def _open_archive(path: Path) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, OSError) as error:
+        raise DatasetError(f"Can't read {path} ({error}). Move it away to download it again") from error
+
+
+def _check_archive(path: Path) -> None:
+    with _open_archive(path) as archive:
+        try:
+            whole = f"{path.stem}/raw/edge.csv.gz" in archive.namelist() and archive.testzip() is None
+        except Exception as error:  # zlib's errors pass through `testzip`.
+            raise DatasetError(f"{path} is damaged") from error
+    if not whole:
+        raise DatasetError(f"{path} is damaged, or not an OGB set")

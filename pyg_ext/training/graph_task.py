@@ -1,0 +1,90 @@
+"""Predicting properties of molecules, in batches."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.utils import cumsum
+
+from pyg_ext.datasets.ogb import Molecules
+from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES
+from pyg_ext.nn.molecules import MoleculeGAT, MoleculeGCN
+from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.task import Scores, Task
+
+# Enough molecules to hide the cost of a call. More only fall out of the processor's cache.
+_EVALUATION_BATCH = 256
+
+
+class Batch(NamedTuple):
+    """A molecule model's arguments."""
+
+    x: Tensor
+    edge_index: Tensor
+    edge_attr: Tensor
+    batch: Tensor
+    size: int
+
+
+def collate(molecules: Molecules, ids: Tensor, device: torch.device) -> Batch:
+    """What PyG's `DataLoader` makes of the molecules `ids`, gathered from the flat arrays without a Python loop."""
+    flat = molecules._data
+    atoms, batch, first_atoms = _gather(molecules.slices["x"], ids)
+    edges, owners, _ = _gather(molecules.slices["edge_index"], ids)
+    tensors = flat.x[atoms], flat.edge_index[:, edges] + first_atoms[owners], flat.edge_attr[edges], batch
+    return Batch._make([*(tensor.to(device) for tensor in tensors), len(ids)])
+
+
+def _gather(ptr: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows of the segments `ids`, each row's position in `ids`, and where each segment begins among the rows."""
+    starts = ptr[ids]
+    lengths = ptr[ids + 1] - starts
+    owners, firsts = torch.repeat_interleave(lengths), cumsum(lengths)[:-1]
+    return torch.arange(len(owners)) + (starts - firsts)[owners], owners, firsts
+
+
+class GraphTask(Task):
+    """Regression, or any number of yes-or-no questions, on molecules. Missing labels count for nothing."""
+
+    def __init__(self, molecules: Molecules, recipe: Recipe, device: torch.device) -> None:
+        for option in ("residual", "input_dropout", "normalize_features"):
+            if getattr(recipe, option):
+                raise ValueError(f"{option} does not apply to the molecule models")
+        if not recipe.batch_norm:
+            raise ValueError("batch_norm must be on: the molecule models always have it")
+        self.molecules, self.recipe, self.device = molecules, recipe, device
+        self.split, self.y, self.evaluator = molecules.get_idx_split(), molecules._data.y, molecules.evaluator
+        self.metric, self.lower_is_better = self.evaluator.metric, self.evaluator.lower_is_better
+        self.loss = F.mse_loss if self.metric == "RMSE" else F.binary_cross_entropy_with_logits
+
+    def build_model(self) -> MoleculeGCN | MoleculeGAT:
+        recipe = self.recipe
+        shape = ATOM_CATEGORIES, BOND_CATEGORIES, recipe.hidden_channels, recipe.num_layers, self.y.size(1)
+        if recipe.model == "gcn":
+            return MoleculeGCN(*shape, recipe.dropout)
+        return MoleculeGAT(
+            *shape,
+            recipe.dropout,
+            heads=recipe.heads,
+            attention_dropout=recipe.attention_dropout,
+            value_dropout=recipe.value_dropout,
+        )
+
+    def losses(self, model: nn.Module) -> Iterator[Tensor]:
+        train = self.split["train"]
+        for ids in train[torch.randperm(len(train))].split(self.recipe.batch_size or len(train)):
+            batch, y = collate(self.molecules, ids, self.device), self.y[ids].view(-1)
+            known = y.isfinite().nonzero().view(-1)
+            if len(known) and len(batch.x) > 1:  # Batch norm needs two atoms.
+                y, known = y[known].to(self.device), known.to(self.device)
+                output = model(*batch).view(-1).index_select(0, known)
+                yield self.loss(output, y.to(output.dtype))
+
+    def evaluate(self, model: nn.Module) -> Scores:
+        return Scores(self._score(model, self.split["valid"]), self._score(model, self.split["test"]))
+
+    def _score(self, model: nn.Module, ids: Tensor) -> float:
+        outputs = [model(*collate(self.molecules, some, self.device)) for some in ids.split(_EVALUATION_BATCH)]
+        return self.evaluator(self.y[ids], torch.cat(outputs))

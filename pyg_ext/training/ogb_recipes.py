@@ -1,0 +1,42 @@
+"""The recipes of OGB's GCN baselines (Hu et al. 2020), and their scores. GAT takes each with four heads."""
+
+from dataclasses import replace
+from typing import get_args
+
+from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.training.recipes import ModelName, Recipe
+
+_NODES = Recipe(hidden_channels=256, num_layers=3, heads=4, weight_decay=0.0)
+_ARXIV = replace(_NODES, symmetrize=True, batch_norm=True, epochs=500)
+_MOLECULES = replace(
+    _NODES, hidden_channels=300, num_layers=5, batch_norm=True, learning_rate=0.001, batch_size=32, epochs=100
+)
+
+_GCN = {
+    ("ogbn-arxiv", "paper"): _ARXIV,
+    ("ogbn-arxiv", "tuned"): replace(
+        _ARXIV, hidden_channels=512, num_layers=5, residual=True, learning_rate=5e-4, weight_decay=5e-4, epochs=2000
+    ),
+    ("ogbn-products", "paper"): replace(_NODES, epochs=300),
+    ("ogbn-proteins", "paper"): replace(_NODES, dropout=0.0, eval_every=5, epochs=1000),
+    ("ogbl-ddi", "paper"): replace(
+        _NODES, num_layers=2, learning_rate=0.005, batch_size=65_536, clip_norm=1.0, eval_every=5, epochs=200
+    ),
+    **{(name, "paper"): _MOLECULES for name in SETS if name.startswith("ogbg-mol")},
+}
+
+RECIPES = {
+    (dataset, model, name): replace(recipe, model=model)
+    for (dataset, name), recipe in _GCN.items()
+    for model in get_args(ModelName)
+}
+
+PUBLISHED = {
+    ("ogbn-arxiv", "gcn"): 0.7174,
+    ("ogbn-products", "gcn"): 0.7564,
+    ("ogbn-proteins", "gcn"): 0.7251,
+    ("ogbg-molhiv", "gcn"): 0.7606,
+    ("ogbg-molbace", "gcn"): 0.7915,
+    ("ogbg-molesol", "gcn"): 1.114,
+    ("ogbl-ddi", "gcn"): 0.3707,
+}
