@@ -10,7 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import Csr, EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels, Message
-from pyg_ext.ops.arguments import check_dense, check_tensor
+from pyg_ext.ops.arguments import broadcast, check_dense, check_tensor
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
@@ -62,8 +62,8 @@ def checked_edge_weight(edge_weight: Tensor, edge_index: Tensor) -> Tensor:
 
 
 def sum_messages(edges: Edges, message: Message, bias: Tensor | None = None) -> Tensor:
-    """Each target's sum of messages, plus `bias`. The caller has checked their shapes and devices."""
-    return _Aggregate()(edges, *message, bias)[0]
+    """Each target's sum of messages, plus `bias`. The caller has checked the message's shapes."""
+    return _Aggregate()(edges, *message, broadcast(bias, "bias", message.x.shape[1:]))[0]
 
 
 def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Checks of the floating-point arguments that operations share."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,3 +37,13 @@ def check_dense(tensor: Tensor, name: str) -> None:
 def check_probability(probability: float, name: str) -> None:
     if not 0 <= probability <= 1:
         raise ValueError(f"'{name}' is a probability and must be between 0 and 1, but is {probability}")
+
+
+def broadcast(parameter: Tensor | None, name: str, shape: tuple[int, ...]) -> Any:
+    """Users replace a layer's parameters, and the kernels would read past one that is too small."""
+    if parameter is None or parameter.shape == shape:
+        return parameter
+    try:
+        return parameter.expand(1, *shape)[0]
+    except RuntimeError:
+        raise ValueError(f"'{name}' must broadcast to {list(shape)}, but has {list(parameter.shape)}") from None

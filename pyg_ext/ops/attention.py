@@ -10,6 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Dropout, Form, Kernels, Message, Score
+from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.dropping import draw_seed
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.structures import Structure
@@ -32,13 +33,18 @@ def softmax_and_sum(
     kind = _ScoredAttention if score_from_value else _Attention
     operation = kind(score.form, float(score.factor), float(dropout), with_weights)
     seed = draw_seed(value.device) if dropout > 0 else None
-    outputs = operation(structure, value, score.source, score.target, score.edge, score.vector, bias, seed)
+    _, _, source, target, edge, vector = score
+    by_head = value.shape[1:]
+    if score_from_value:
+        source, target = broadcast(source, "att_src", by_head), broadcast(target, "att_dst", by_head)
+    vector, bias = broadcast(vector, "att", by_head), broadcast(bias, "bias", by_head)
+    outputs = operation(structure, value, source, target, edge, vector, bias, seed)
     return outputs[0], outputs[1] if with_weights else None
 
 
 def node_scores(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, in at least float32."""
-    return _NodeScores()(None, x, *vectors)
+    return _NodeScores()(None, x, *[broadcast(vector, "att", x.shape[1:]) for vector in vectors])
 
 
 @dataclass(frozen=True)

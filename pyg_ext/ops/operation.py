@@ -10,7 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.compiling import OPERATIONS, run_compiled
-from pyg_ext.ops.routing import is_fused, is_transformed, kernels_for
+from pyg_ext.ops.routing import PLAIN_TYPES, is_fused, is_transformed, kernels_for
 from pyg_ext.ops.structures import Structure
 
 Tensors = Sequence[Tensor | None]
@@ -51,8 +51,10 @@ class Operation(ABC):
         assert main is not None
         if structure is not None:
             structure.check_device(main)
-        dtype, kernels = main.dtype, kernels_for(main)
-        compiled = torch.compiler.is_compiling() and is_fused(main) and (structure is None or structure.has_static_rows)
+        dtype, deciding = main.dtype, _deciding_input(main, inputs)
+        kernels = kernels_for(deciding)
+        is_static = structure is None or structure.has_static_rows
+        compiled = torch.compiler.is_compiling() and is_fused(deciding) and is_static
         if kernels is None and not compiled:
             edges: Any = structure and structure.listed()
             return self.narrowed(self.reference(edges, *_widened(inputs)), dtype)
@@ -69,6 +71,18 @@ class Operation(ABC):
 
     def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
         return tuple([x if x.dtype == dtype else x.to(dtype) for x in outputs])
+
+
+def _deciding_input(main: Tensor, inputs: Tensors) -> Tensor:
+    """The kernels read raw memory, so one tensor subclass among the inputs decides the route for all."""
+    device, deciding = main.device, main
+    for x in inputs:
+        if x is not None:
+            if x.device != device:
+                raise ValueError(f"Got tensors on {device} and on {x.device}; move them all to one device with .to()")
+            if type(x) not in PLAIN_TYPES:
+                deciding = x
+    return deciding
 
 
 def _widened(inputs: Tensors) -> tuple[Tensor | None, ...]:

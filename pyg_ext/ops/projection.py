@@ -10,6 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.aggregation import sum_messages
+from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import kernel_obstacle
 from pyg_ext.ops.sparse import entries
@@ -35,7 +36,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and x.element_size() >= 4
         and not torch.is_autocast_enabled("cpu")
     ):
-        return _Linear()(None, x, weight, bias)[0]
+        return _Linear()(None, x, weight, broadcast(bias, "bias", weight.shape[:1]))[0]
     return torch.nn.functional.linear(x, weight, bias)
 
 

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from pyg_ext.kernels.interface import Kernels
 
 Route = Literal["auto", "messages", "reference", "fused"]
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -80,7 +80,7 @@ def kernel_obstacle(data: Tensor) -> str | None:
         return "torch.jit.trace would bake this graph into the model"
     if is_transformed():
         return "torch.func transforms and forward-mode derivatives need plain torch"
-    if type(data) not in _PLAIN_TYPES:
+    if type(data) not in PLAIN_TYPES:
         return f"the kernels take plain tensors, not a {type(data).__name__}"
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
