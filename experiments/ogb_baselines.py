@@ -1,0 +1,96 @@
+"""Test scores of OGB's GCN baselines, and of GAT with the same recipes.
+
+    python -m experiments.ogb_baselines ogbg-molbace ogbg-molesol --seeds 10 --processes 8
+
+Each data set and model has a JSON file in --out, which is saved after every seed. Seeds that it holds already are not
+trained again. The table at the end covers every file there, so with no data set named, the command only prints it.
+"""
+
+import argparse
+import json
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, replace
+from itertools import product
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Any
+
+import torch
+
+from pyg_ext import datasets
+from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.training import Recipe, fit, recipe_for
+from pyg_ext.training.cookbook import PUBLISHED
+from pyg_ext.training.runs import RunFolder, environment
+
+MODELS = ("gcn", "gat")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("datasets", nargs="*", metavar="DATASET", help=", ".join(SETS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--epochs", type=int, help="instead of the recipe's")
+    parser.add_argument("--processes", type=int, default=1, help="seeds to train at once, sharing the threads")
+    parser.add_argument("--root", help="the data folder (default: $PYG_EXT_DATA, else ./datasets)")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "ogb")
+    args = parser.parse_args()
+    if unknown := set(args.datasets) - set(SETS):
+        parser.error(f"unknown data set {min(unknown)}: choose from {', '.join(SETS)}")
+
+    jobs = []
+    for name, model in product(dict.fromkeys(args.datasets), dict.fromkeys(args.models)):
+        recipe, path = recipe_for(name, model), args.out / f"{name}-{model}.json"
+        recipe = recipe if args.epochs is None else replace(recipe, epochs=args.epochs)
+        settings = {"dataset": name, "recipe": asdict(recipe), "environment": environment(args.device)}
+        row = json.loads(path.read_text()) if path.exists() else {**settings, "seeds": []}
+        if any(row[key] != value for key, value in settings.items()):
+            parser.error(f"{path} comes from another recipe or environment: move it, or choose another --out")
+        done = {result["seed"] for result in row["seeds"]}
+        jobs += [(path, row, (name, recipe, seed)) for seed in range(args.seeds) if seed not in done]
+
+    threads = max(torch.get_num_threads() // args.processes, 1)
+    with ProcessPoolExecutor(args.processes, get_context("spawn"), torch.set_num_threads, (threads,)) as pool:
+        started = {pool.submit(train, *job, args.root, args.device): (path, row) for path, row, job in jobs}
+        try:
+            for finished in as_completed(started):
+                path, row = started[finished]
+                row["metric"], result = finished.result()
+                row["seeds"] = sorted([*row["seeds"], result], key=lambda result: result["seed"])
+                path.parent.mkdir(parents=True, exist_ok=True)
+                RunFolder(path.parent).write_json(path.name, row)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print_table([json.loads(path.read_text()) for path in sorted(args.out.glob("ogb*.json"))])
+
+
+def train(name: str, recipe: Recipe, seed: int, root: str | None, device: str) -> tuple[str, dict[str, Any]]:
+    """The metric's name, and the scores of the epoch that is best on the validation split."""
+
+    def report(epoch: Any) -> None:
+        if epoch.number in (1, recipe.epochs) or epoch.number % 10 == 0:
+            print(f"{name} {recipe.model}, seed {seed}: {epoch}", flush=True)
+
+    result = fit(datasets.load(name, root), recipe, seed=seed, device=device, on_epoch=report)
+    best = result.best
+    return result.task.metric, {"seed": seed, "best_epoch": best.number, "valid": best.valid, "test": best.test}
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    print("| Data set | Metric | Model | Seeds | Validation | Test | OGB's test | Device |\n" + "| --- " * 8 + "|")
+    for row in rows:
+        name, model = row["dataset"], row["recipe"]["model"]
+        valid, test = (spread([result[part] for result in row["seeds"]]) for part in ("valid", "test"))
+        cells = [name, row["metric"], model.upper(), len(row["seeds"]), valid, test, PUBLISHED.get((name, model), "")]
+        print("|", " | ".join(map(str, [*cells, row["environment"]["device"]])), "|")
+
+
+def spread(scores: list[float]) -> str:
+    return f"{mean(scores):.4f}" + (f" ± {stdev(scores):.4f}" if len(scores) > 1 else "")
+
+
+if __name__ == "__main__":
+    main()
