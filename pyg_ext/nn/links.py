@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pyg_ext import ops
+from pyg_ext.nn.activating import activate
 from pyg_ext.nn.linear import project
 
 
@@ -31,7 +31,7 @@ class LinkPredictor(nn.Module):
     def score(self, nodes: Tensor, pairs: Tensor) -> Tensor:
         """The logit of a link for each of `pairs [2, P]`, from the result of `encode`."""
         hidden = project(self.mlp[0], nodes.index_select(0, pairs[0]) * nodes.index_select(0, pairs[1]))
-        return project(self.mlp[1], ops.dropout(hidden.relu_(), self.dropout, self.training)).view(-1)
+        return project(self.mlp[1], activate(hidden, None, "relu", self.dropout, self.training)).view(-1)
 
     def forward(self, edge_index: Tensor, pairs: Tensor) -> Tensor:
         return self.score(self.encode(edge_index), pairs)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import global_mean_pool
 
 from pyg_ext import ops
+from pyg_ext.nn.activating import activate
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.linear import project
 from pyg_ext.ops.projection import linear
@@ -73,8 +74,9 @@ class _MoleculeStack(nn.Module):
         graph = self._graph(edge_index, self.bonds(edge_attr, dtype), len(x))
         x = linear(self.atoms(x, dtype), self.atom_embeddings.t())
         for depth, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True), start=1):
-            x = norm(conv(x, *graph))
-            x = ops.dropout(x if depth == len(self.convs) else x.relu_(), self.dropout, self.training)
+            x = activate(
+                conv(x, *graph), norm, "relu" if depth < len(self.convs) else None, self.dropout, self.training
+            )
         return self.head(global_mean_pool(x, batch, size))
 
     def _graph(self, edge_index: Tensor, bonds: Tensor, num_atoms: int) -> tuple[Tensor, ...]:
