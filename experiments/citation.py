@@ -1,4 +1,4 @@
-"""Test accuracy of the papers' GCN and GAT on Cora, CiteSeer and PubMed.
+"""Test accuracy of every recipe on Cora, CiteSeer and PubMed.
 
     python experiments/citation.py
 
@@ -8,23 +8,21 @@ The result file is saved after every seed, and --resume goes on from it.
 import argparse
 import json
 from dataclasses import asdict
-from itertools import product
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from pyg_ext import datasets
-from pyg_ext.training import fit, recipe_for
-from pyg_ext.training.cookbook import PUBLISHED
+from pyg_ext.training import fit
+from pyg_ext.training.citation_recipes import PUBLISHED, RECIPES
 from pyg_ext.training.runs import environment
 
-DATASETS, MODELS = ("cora", "citeseer", "pubmed"), ("gcn", "gat")
+ROWS = {"/".join(key): recipe for key, recipe in RECIPES.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=DATASETS)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help="such as cora/gcn/paper")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--root", help="the data folder (default: $PYG_EXT_DATA, else ./datasets)")
     parser.add_argument("--device", default="cpu")
@@ -35,17 +33,18 @@ def main() -> None:
         parser.error(f"{args.out} exists: choose another --out, delete it, or add to it with --resume")
 
     rows = json.loads(args.out.read_text()) if args.out.exists() else {}
-    for name, model in product(args.datasets, args.models):
-        data, recipe = datasets.load(name, args.root), recipe_for(name, model)
+    for key in args.rows:
+        name, model, _ = key.split("/")
+        data, recipe = datasets.load(name, args.root), ROWS[key]
         settings = {"recipe": asdict(recipe), "environment": environment(args.device)}
-        row = rows.setdefault(f"{name}/{model}", {"published": PUBLISHED[name, model], **settings, "seeds": []})
-        if any(row[key] != value for key, value in settings.items()):
-            parser.error(f"{args.out} holds {name}/{model} from another recipe or environment")
+        row = rows.setdefault(key, {"published": PUBLISHED[name, model], **settings, "seeds": []})
+        if any(row[field] != value for field, value in settings.items()):
+            parser.error(f"{args.out} holds {key} from another recipe or environment")
         for seed in range(len(row["seeds"]), args.seeds):
             result = fit(data, recipe, seed=seed, device=args.device)
             best = result.best
             row["seeds"].append({"seed": seed, "best_epoch": best.number, "valid": best.valid, "test": best.test})
-            print(f"{name}/{model}, seed {seed}: {best.test:.1%} after {len(result.history)} epochs", flush=True)
+            print(f"{key}, seed {seed}: {best.test:.1%} after {len(result.history)} epochs", flush=True)
             save(rows, args.out)
     print_table(rows)
 
@@ -58,7 +57,7 @@ def save(rows: dict[str, Any], path: Path) -> None:
 
 
 def print_table(rows: dict[str, Any]) -> None:
-    print("\n| Data set and model | Seeds | Test accuracy, % | Published |\n| --- | --- | --- | --- |")
+    print("\n| Data set, model, recipe | Seeds | Test accuracy, % | Published |\n| --- | --- | --- | --- |")
     for name, row in rows.items():
         test = [100 * seed["test"] for seed in row["seeds"]]
         spread = f" ± {stdev(test):.2f}" if len(test) > 1 else ""

@@ -1,10 +1,13 @@
-"""The min/max task: the published run, and the `sharp` recipe on seeds 0 to 4.
+"""The min/max task: the published run, and the `sharp` recipe on seeds 0 to 4, with the first run's figure.
 
 python experiments/minmax.py
 """
 
 import argparse
 import json
+import shutil
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from pyg_ext.training import minmax
@@ -26,10 +29,13 @@ def main() -> None:
     print_row(["---"] * len(columns))
     runs = []
     for recipe, seed in RUNS:
-        result = minmax.run(recipe, seed)
+        with tempfile.TemporaryDirectory() as folder:
+            result = minmax.run(recipe, seed, folder)
+            if not runs:
+                shutil.copyfile(result.figure, out.with_suffix(".png"))
         errors = [result.error_min, result.error_max, *result.error_by_length.values()]
         print_row([f"`{recipe}`", str(seed), *(f"{error:.3%}" for error in errors)])
-        runs.append(result.as_dict())
+        runs.append(replace(result, figure=None).as_dict())
     out.write_text(json.dumps({"environment": environment(), "runs": runs}, indent=1) + "\n", encoding="utf-8")
 
 
