@@ -14,9 +14,10 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from pyg_ext.cli import app
+from pyg_ext.cli.tables import print_summary
 from pyg_ext.datasets import load
 from pyg_ext.nn import GCN
-from pyg_ext.training import Recipe, minmax, recipe_for
+from pyg_ext.training import Recipe, Summary, minmax, recipe_for
 from tests.planetoid_files import publisher, write_planetoid
 
 CHECKOUT = Path(__file__).parents[1]
@@ -101,6 +102,13 @@ def test_expected_failures_are_one_line(arguments, message):
     (line,) = result.stderr.splitlines()
     assert line.startswith("Error: ")
     assert message in line
+
+
+def test_an_error_is_not_shown_as_a_percentage(capsys):
+    print_summary(Summary("ogbg-molesol", "gcn", "RMSE", [0, 1], [1.0, 1.0], [1.1, 1.3], [5, 6], 0.1, 1.114))
+    table = capsys.readouterr().out
+    assert re.search(r"1\.200 ± 0\.141 +1\.114", table)
+    assert "%" not in table
 
 
 def test_every_recipe_field_has_a_documented_flag():

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 def print_summary(summary: Summary) -> None:
     published = [] if summary.published is None else [summary.published]
     row = [summary.model.upper(), str(len(summary.seeds))]
-    row += map(_percentages, [summary.valid, summary.test, published])
+    unit, scale, digits = ("", 1, 3) if summary.metric == "RMSE" else (" in %", 100, 1)
+    for scores in (summary.valid, summary.test, published):
+        row.append(_mean_and_spread([scale * score for score in scores], digits))
     print_table(
-        f"{summary.dataset}: {summary.metric} in %, at the best validation epoch",
+        f"{summary.dataset}: {summary.metric}{unit}, at the best validation epoch",
         ["Model", "Seeds", "Validation", "Test", "Published", "Epoch"],
         [[*row, _milliseconds(summary.seconds_per_epoch)]],
     )
@@ -58,11 +60,11 @@ def print_minmax(result: Result, published: tuple[float, float]) -> None:
     )
 
 
-def _percentages(fractions: Sequence[float]) -> str:
-    if not fractions:
+def _mean_and_spread(values: Sequence[float], digits: int) -> str:
+    if not values:
         return "none"
-    spread = f" ± {100 * stdev(fractions):.1f}" if len(fractions) > 1 else ""
-    return f"{100 * mean(fractions):.1f}{spread}"
+    spread = f" ± {stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{mean(values):.{digits}f}{spread}"
 
 
 def _milliseconds(seconds: float) -> str:
