@@ -1,9 +1,11 @@
+import copy
+
 import pytest
 import torch
 import torch_geometric.nn
 
 from pyg_ext import backend
-from pyg_ext.nn import GAT, GCN
+from pyg_ext.nn import GAT, GCN, models
 from tests.support import assert_agree, random_edges, with_gradients
 
 NUM_NODES, FEATURES = 30, 40
@@ -57,3 +59,57 @@ def test_bad_shapes_are_named():
         GCN(4, 4, 0, 4)
     with pytest.raises(ValueError, match=r"hidden_channels \(10\).*heads \(4\)"):
         GAT(4, 10, 2, 4, heads=4)
+
+
+def by_hand(model, x, activation):
+    """The model's layers, with torch's own modules between them."""
+    for depth, conv in enumerate(model.convs):
+        x = conv(x, EDGES) + (model.residuals[depth](x) if model.residuals else 0)
+        if depth < len(model.convs) - 1:
+            x = activation(model.norms[depth](x) if model.norms else x)
+    return x
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize(("kind", "activation"), [(GCN, torch.relu), (GAT, torch.nn.functional.elu)])
+def test_batch_norm_and_residual_are_torchs(kind, activation, batch_norm, residual):
+    ours = kind(FEATURES, 7, 3, 7, batch_norm=batch_norm, residual=residual)
+    assert (len(ours.norms), len(ours.residuals)) == (2 * batch_norm, 3 * residual)
+    plain, x = copy.deepcopy(ours), torch.randn(NUM_NODES, FEATURES)
+    for training in (True, False):
+        with backend("fused"):
+            actual = with_gradients(ours.train(training)(x, EDGES), ours.parameters())
+        with backend("messages"):
+            expected = with_gradients(by_hand(plain.train(training), x, activation), plain.parameters())
+        assert_agree([*actual, *ours.buffers()], [*expected, *plain.buffers()])
+
+
+def test_a_hook_gets_the_gradient_of_its_layers_input_unchanged():
+    model, seen = GCN(FEATURES, 16, 2, 7, 0.5), []
+    model.convs[1].register_full_backward_hook(lambda _, grads, __: seen.extend([grads[0], grads[0].clone()]))
+    model(torch.randn(NUM_NODES, FEATURES), EDGES).sum().backward()
+    assert torch.equal(*seen)
+
+
+@pytest.mark.parametrize("route", ["auto", "reference"])
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_recomputing_changes_no_bit(batch_norm, route):
+    x, results = torch.randn(NUM_NODES, FEATURES), []
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        options = {"attention_dropout": 0.3, "batch_norm": batch_norm, "residual": True, "recompute": recompute}
+        model = GAT(FEATURES, 7, 3, 7, 0.5, **options)
+        with backend(route):
+            out = model(x, EDGES)
+        results.append([*with_gradients(out, model.parameters()), *model.buffers(), torch.rand(3)])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(("room", "runs"), [(10**12, 1), (10**7, 2)])
+def test_layers_run_again_only_when_memory_is_short(monkeypatch, room, runs):
+    monkeypatch.setattr(models, "available_bytes", lambda device: room)
+    model, calls = GAT(7, 150, 2, 7), []
+    model.convs[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    model(torch.randn(30_000, 7), EDGES).sum().backward()
+    assert len(calls) == runs
