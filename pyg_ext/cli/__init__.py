@@ -1,6 +1,7 @@
 """The `pyg-ext` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from pyg_ext.cli import display, tables
+from pyg_ext.cli.own_graph import take_file_flags, with_file_flags
 from pyg_ext.cli.recipe_flags import apply_flags, with_recipe_flags
 
 app = typer.Typer(
@@ -38,8 +40,9 @@ def demo(device: Device = "cpu") -> None:
 
 @app.command()
 @with_recipe_flags
+@with_file_flags
 def train(
-    dataset: Annotated[str, Argument(help="cora, citeseer or pubmed.")],
+    dataset: Annotated[str | None, Argument(help="cora, citeseer or pubmed.")] = None,
     model: Annotated[Literal["gcn", "gat"], Option(help="The model to train.")] = "gcn",
     recipe: Annotated[Literal["paper", "tuned"], Option(help="The published settings, or our best.")] = "paper",
     seeds: Annotated[int, Option(min=1, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,
@@ -52,15 +55,27 @@ def train(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Train on a published data set, downloading it if needed, and show the result beside the paper's."""
+    """Train on a published data set, downloading it if needed, or on your own CSV files."""
     with display.reporting():
         from pyg_ext import datasets
         from pyg_ext.training import Epoch, recipe_for, run_experiment
         from pyg_ext.training.devices import resolve_device
 
-        dataset, where = datasets.canonical_name(dataset), resolve_device(device)
-        settings = apply_flags(recipe_for(dataset, model, recipe), flags)
-        data = datasets.load(dataset, root)
+        files, where = take_file_flags(flags, dataset), resolve_device(device)
+        if dataset is not None:
+            dataset = datasets.canonical_name(dataset)
+            settings = apply_flags(recipe_for(dataset, model, recipe), flags)
+            start = partial(run_experiment, dataset, datasets.load(dataset, root))
+        else:
+            from pyg_ext.datasets.own_graph import read_graph
+            from pyg_ext.training import own_graph
+            from pyg_ext.training.runs import unused_folder
+
+            if recipe != "paper" or (resume and not out):
+                raise ValueError("--resume needs --out" if recipe == "paper" else "--recipe is for published data sets")
+            graph, out = read_graph(**files), out or unused_folder("own-graph")
+            settings = apply_flags(own_graph.default_recipe(graph, model), flags)
+            start = partial(own_graph.train, graph)
         with display.progress() as update:
 
             def on_epoch(seed: int, epoch: Epoch) -> None:
@@ -68,15 +83,29 @@ def train(
                 text += "" if epoch.valid is None else f", valid {epoch.valid:.3f}"
                 update(seed * settings.epochs + epoch.number, seeds * settings.epochs, text)
 
-            summary = run_experiment(
-                dataset, data, settings, range(seeds), device=where, out=out, resume=resume, on_epoch=on_epoch
-            )
+            summary = start(settings, range(seeds), device=where, out=out, resume=resume, on_epoch=on_epoch)
         if json:
             display.print_json(asdict(summary))
         else:
             tables.print_summary(summary)
         if out:
             display.note(f"Saved the run in {out}")
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, Argument(help="The folder of a run on your own graph.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new CSV file.")] = Path("predicted.csv"),
+    device: Device = "cpu",
+) -> None:
+    """Write id,label,confidence for every node of the graph that a run was trained on."""
+    with display.reporting():
+        from pyg_ext.training import own_graph
+
+        out = own_graph.unused_file(out)
+        predictions = own_graph.predict(run, device)
+        predictions.write(out)
+        display.note(f"Saved {len(predictions.ids):,} predictions in {out}")
 
 
 @app.command()
