@@ -7,6 +7,7 @@ from .epochs import Epoch
 from .inputs import ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
 from .layers import Dropout, Layer
 from .segments import Attention, Softmax
+from .steps import Step
 from .work import Work
 
 
@@ -58,6 +59,7 @@ GROUPS = {
     "sweep": "Small, odd and untuned cases",
     "startup": "Compiling and starting",
     "epochs": "An epoch with evaluation",
+    "steps": "A whole training step",
     "dropout": "Dropout",
     "softmax": "Segment softmax",
     "attention": "Ragged attention",
@@ -177,6 +179,18 @@ TRAINING = [
     Case("dropout", "dropout-256", Generated("random", 169_343), Dropout(256), (faster(8, "torch"),)),
 ]
 
+STEPS = [
+    Case(
+        "steps",
+        f"step-{kind.lower()}",
+        ARXIV,
+        Step(kind),
+        (faster(factor, peer), Target(1, (peer,), subject="layers-only"), Target(limit, measure="resident")),
+        ("pyg",),
+    )
+    for kind, factor, peer, limit in [("GCN", 4, "csr", 2e9), ("GAT", 15, "pyg", 2.5e9)]
+]
+
 BY_INDEX, ATTENDERS = ("pyg", "torch-scatter"), ("scatter", "sdpa", "matmul")
 BY_PTR = *BY_INDEX, "pyg-ptr"
 SHORT, LONG = Sequences(4_096, 5, 24), Sequences(512, 1, 5_000, log_normal=True)
@@ -218,4 +232,4 @@ CUDA = [
     for dtype in ("float32", "bfloat16")
 ]
 
-CASES = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *SEGMENTS, *CUDA]
+CASES = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *CUDA]

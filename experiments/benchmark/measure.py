@@ -112,9 +112,11 @@ class Bench(ExitStack):
 
         too_large = {"status": "out of memory", "reason": "its edge tensors would pass the limit; not run"}
         figures: Figures = dict.fromkeys(self._entrants(case), too_large)
-        weigh = case.work.device == "cuda" or any(target.measure == "bytes" for target in case.targets)
+        measures = {target.measure for target in case.targets}
+        weigh = case.work.device == "cuda" or "bytes" in measures
         for name, worker in workers.items():
-            memory = {"bytes": worker.ask("extra_memory")} if weigh else {}
+            memory = {"resident": worker.ask("resident")} if "resident" in measures else {}
+            memory |= {"bytes": worker.ask("extra_memory")} if weigh else {}
             figures[name] = worker.failure or timing(turns[name]) | memory | checks.get(name, {})
             worker.close()
         return figures

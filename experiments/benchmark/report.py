@@ -10,6 +10,8 @@ from .work import CONTENDERS
 
 FORMAT = 1
 TITLES = {name: contender.title for name, contender in CONTENDERS.items()} | STAGES
+UNITS = {"seconds": 1e3, "bytes": 1e-6, "resident": 1e-6}  # Shown in ms and MB.
+MEMORY = {"bytes": "Peak extra memory", "resident": "The process's peak resident memory"}
 Record = dict[str, Any]
 
 
@@ -61,7 +63,7 @@ def number(value: float) -> str:
 def figure(figures: Record, measure: str) -> str:
     if measure not in figures:
         return figures.get("status", "") if figures.get("status") != "ok" else ""
-    value = number(figures[measure] * {"seconds": 1e3, "bytes": 1e-6}[measure])
+    value = number(figures[measure] * UNITS[measure])
     return value if figures.get("equal", True) else f"{value} (off by {figures['error']:.1%})"
 
 
@@ -70,7 +72,7 @@ def outcome(target: Record) -> str:
     subject = "" if target["subject"] == "ours" else f"{TITLES[target['subject']]}: "
     peers = [TITLES[name] for name in target["peers"]]
     if not peers:
-        return f"{subject}at most {number(factor * 1e3)}, {word}"
+        return f"{subject}at most {number(factor * UNITS[target['measure']])}, {word}"
     against = peers[0] if len(peers) == 1 else f"the best of {' / '.join(peers)}"
     if value is None:
         return f"{subject}target {factor:.2g}× against {against} ({word}; {target['reason']})"
@@ -83,12 +85,12 @@ def summary(name: str, measured: Record) -> str:
     for contender, figures in measured["contenders"].items():
         if figures["status"] == "ok":
             found = f"{figure(figures, 'seconds')} ms"
-            found += f", {number(figures['bytes'] / 1e6)} MB" if "bytes" in figures else ""
+            found += "".join(f", {number(figures[measure] / 1e6)} MB" for measure in MEMORY if measure in figures)
         else:
             found = f"{figures['status']}: {figures['reason']}"
         lines.append(f"  {TITLES[contender]:32}{found}")
     for target in measured["targets"]:
-        lines.append(f"  {'memory' if target['measure'] == 'bytes' else 'time'}: {outcome(target).replace('*', '')}")
+        lines.append(f"  {'memory' if target['measure'] in MEMORY else 'time'}: {outcome(target).replace('*', '')}")
     return "\n".join(lines)
 
 
@@ -120,6 +122,7 @@ def markdown(results: Record) -> str:
     for group, title in GROUPS.items():
         if members := [each for each in rows if each["group"] == group]:
             lines += ["", f"## {title}", "", "Time, in ms:", "", *table(members, "seconds")]
-        if weighed := [each for each in members if any("bytes" in of for of in each["contenders"].values())]:
-            lines += ["", "Peak extra memory, in MB:", "", *table(weighed, "bytes")]
+        for measure, caption in MEMORY.items():
+            if weighed := [each for each in members if any(measure in of for of in each["contenders"].values())]:
+                lines += ["", f"{caption}, in MB:", "", *table(weighed, measure)]
     return "\n".join(lines)

@@ -106,6 +106,10 @@ class Runner:
         self._time()
         return (torch.cuda.max_memory_allocated() if self.on_gpu else peak_resident_bytes()) - before
 
+    def resident(self) -> int:
+        """The process's peak bytes so far, inputs and all."""
+        return peak_resident_bytes()
+
     def _samples(self, work: Work) -> list[Sample]:
         return [work.tensors(sample) for sample in torch.load(self.file, work.device, weights_only=True)]
 

@@ -65,6 +65,14 @@ def test_extra_memory_sees_the_edge_tensors(bench):
     assert figures["csr"]["bytes"] < edge_tensor < figures["pyg"]["bytes"] < 6 * edge_tensor
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["step-gcn", "step-gat"])
+def test_whole_steps_agree_and_report_resident_memory(bench, name):
+    figures = measure(bench, tiny(name), "ours", "layers-only", "pyg", "csr")
+    assert all(found["error"] < 1e-4 and found["resident"] > 1e8 for found in figures.values())
+    assert "memory: at most 2," in report.summary(name, report.row(BY_NAME[name], figures, "now"))
+
+
 def test_startup_compiles_into_its_own_empty_cache(bench):
     figures = measure(bench, tiny("startup-gcn"), "ours", rounds=1)
     assert [found["status"] for found in figures.values()] == ["ok"] * 3
