@@ -8,7 +8,9 @@ from pyg_ext.nn.gcn_conv import GCNConv
 from pyg_ext.nn.gin_conv import GINConv
 from pyg_ext.nn.graph_conv import GraphConv
 from pyg_ext.nn.lg_conv import LGConv
+from pyg_ext.nn.links import LinkPredictor
 from pyg_ext.nn.models import GAT, GCN
+from pyg_ext.nn.molecules import MoleculeGAT, MoleculeGCN
 from pyg_ext.nn.pointer import PointerNet
 from pyg_ext.nn.pointer_aggregation import PointerAggregation
 from pyg_ext.nn.sage_conv import SAGEConv
@@ -23,6 +25,9 @@ __all__ = [
     "GINConv",
     "GraphConv",
     "LGConv",
+    "LinkPredictor",
+    "MoleculeGAT",
+    "MoleculeGCN",
     "PointerAggregation",
     "PointerNet",
     "SAGEConv",

@@ -11,6 +11,7 @@ from torch_geometric.utils import cumsum
 from pyg_ext.datasets.ogb import Molecules
 from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES
 from pyg_ext.nn.molecules import MoleculeGAT, MoleculeGCN
+from pyg_ext.training.ogb_recipes import refuse_unused
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task
 
@@ -49,9 +50,7 @@ class GraphTask(Task):
     """Regression, or any number of yes-or-no questions, on molecules. Missing labels count for nothing."""
 
     def __init__(self, molecules: Molecules, recipe: Recipe, device: torch.device) -> None:
-        for option in ("residual", "input_dropout", "normalize_features"):
-            if getattr(recipe, option):
-                raise ValueError(f"{option} does not apply to the molecule models")
+        refuse_unused(recipe, "molecules", "residual", "input_dropout", "out_heads")
         if not recipe.batch_norm:
             raise ValueError("batch_norm must be on: the molecule models always have it")
         self.molecules, self.recipe, self.device = molecules, recipe, device

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from pyg_ext.nn.links import LinkPredictor
+from pyg_ext.training.ogb_recipes import refuse_unused
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task, build_network
 
@@ -43,8 +44,7 @@ class LinkTask(Task):
         for name in ("edge_index", *_PAIRS, "evaluator"):
             if name not in data:
                 raise ValueError(f"data.{name} is missing: links need edge_index, {', '.join(_PAIRS)} and evaluator")
-        if recipe.normalize_features:
-            raise ValueError("normalize_features does not apply to links, whose nodes have learned embeddings")
+        refuse_unused(recipe, "links")
         self.recipe, self.num_nodes, self.evaluator = recipe, data.num_nodes, data.evaluator
         self.metric = self.evaluator.metric
         self.edge_index = data.edge_index.to(device)

@@ -40,3 +40,20 @@ PUBLISHED = {
     ("ogbg-molesol", "gcn"): 1.114,
     ("ogbl-ddi", "gcn"): 0.3707,
 }
+
+_FOR_NODE_TASKS = (
+    "node_dropout",
+    "smoothing_hops",
+    "passes",
+    "consistency",
+    "temperature",
+    "symmetrize",
+    "normalize_features",
+)
+
+
+def refuse_unused(recipe: Recipe, subject: str, *others: str) -> None:
+    """Raise if `recipe` sets a field that only node tasks use, or one of `others`."""
+    for name in (*_FOR_NODE_TASKS, *others):
+        if getattr(recipe, name) != getattr(Recipe, name):
+            raise ValueError(f"{name} does not apply to {subject}: leave it out")
