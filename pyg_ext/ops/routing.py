@@ -3,9 +3,13 @@
 import functools
 import importlib
 import importlib.util
+import os
+import shutil
+import sysconfig
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal, cast, get_args
 
 import torch
@@ -16,8 +20,8 @@ from pyg_ext.kernels.interface import Kernels
 
 Route = Literal["auto", "messages", "reference", "fused"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_gpu_obstacles: dict[int, str | None] = {}
 
 
 class _Choice(threading.local):
@@ -84,8 +88,27 @@ def kernel_obstacle(data: Tensor) -> str | None:
         return f"the kernels take plain tensors, not a {type(data).__name__}"
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
-    if not data.is_cpu and not (data.is_cuda and _HAS_TRITON):
-        return f"the kernels need a CPU, or CUDA with Triton, and the data is on {data.device}"
+    if data.is_cuda:
+        return _gpu_obstacle(data.get_device())
+    return None if data.is_cpu else f"the kernels need a CPU or CUDA, and the data is on {data.device}"
+
+
+@torch.compiler.assume_constant_result
+def _gpu_obstacle(gpu: int) -> str | None:
+    if gpu not in _gpu_obstacles:
+        _gpu_obstacles[gpu] = _inspect_gpu(gpu)
+    return _gpu_obstacles[gpu]
+
+
+def _inspect_gpu(gpu: int) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(gpu) < (8, 0):
+        return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
+    triton = importlib.util.find_spec("triton") and importlib.import_module("triton")
+    if not triton or tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return "the GPU kernels need Triton 3.6 or later"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs a C compiler and Python's headers to build its launchers"
     return None
 
 
