@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
-from pyg_ext.kernels.interface import Activate, Attended, Dropout, Message, Score
+from pyg_ext.kernels.interface import Activate, Attended, Dropout, Form, Message, Score
 
 
 def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
@@ -28,9 +28,9 @@ def attention(
     targets, heads = score.target.shape[:2]
     output = value.new_empty(targets, heads, value.size(-1))
     weights = value.new_empty(graph.num_edge_ids, heads) if with_weights else None
-    return Attended(
-        output, torch.empty_like(output) if for_backward else None, _sums(value, targets, 2, heads), weights
-    )
+    copies = 2 if value.is_cuda and score.form == Form.ADDITIVE else 1  # see `cuda.attending`
+    unbiased = value.new_empty(copies * targets, heads, value.size(-1)) if for_backward else None
+    return Attended(output, unbiased, _sums(value, targets, 2, heads), weights)
 
 
 def segment_softmax(rows: Csr, src: Tensor, log: bool) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,31 @@
+"""The Triton back end: `interface.Kernels` without `matmul`.
+
+Rows are cut into pieces of bounded length (`pieces`). A program takes a tile of pieces × heads × channels (`tiles`)
+and walks their edges in step, so a sum over edges never leaves its thread and always has the same order. A row of
+several pieces leaves partial results, which another launch merges.
+"""
+
+from pyg_ext.kernels.cuda.aggregation import aggregate, edge_gradients
+from pyg_ext.kernels.cuda.attending import attention
+from pyg_ext.kernels.cuda.attending_backward import attention_backward
+from pyg_ext.kernels.cuda.dropping import dropout
+from pyg_ext.kernels.cuda.scoring import node_scores, node_scores_backward
+from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
+from pyg_ext.kernels.cuda.structure import build_graph, group
+from pyg_ext.kernels.cuda.witness import fingerprint, unchanged
+
+__all__ = [
+    "aggregate",
+    "attention",
+    "attention_backward",
+    "build_graph",
+    "dropout",
+    "edge_gradients",
+    "fingerprint",
+    "group",
+    "node_scores",
+    "node_scores_backward",
+    "segment_softmax",
+    "segment_softmax_backward",
+    "unchanged",
+]

@@ -1,0 +1,26 @@
+"""The host's side of a kernel call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
+    """Runs `kernel` on the device of its first argument, a tensor, in the current stream there."""
+    if programs > 0:
+        with torch.cuda.device(arguments[0].get_device()):
+            kernel.run(*arguments, grid=(programs,), num_warps=warps, warmup=False)
+
+
+def dense(tensor: Tensor | None) -> Any:
+    """Kernels know no strides."""
+    return None if tensor is None else tensor.contiguous()
+
+
+def sum_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)

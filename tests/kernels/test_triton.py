@@ -1,0 +1,148 @@
+"""The CUDA back end without a GPU: in Triton's interpreter against the reference, and through its compiler.
+
+Triton chooses between the two when it is imported, so each has a process of its own.
+"""
+
+import importlib.util
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from pyg_ext import ops
+from pyg_ext.ops import operation, routing
+from tests.kernels import test_cuda_kernels as corners
+from tests.kernels import test_parity as parity
+from tests.support import SMALL_SHAPE
+
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton"),
+]
+CPU = torch.device("cpu")
+
+
+def use_triton_on_the_cpu(interpret):
+    os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    from pyg_ext.kernels import cuda
+
+    routing.load_kernels = lambda device_type: cuda
+    widened = operation._widened  # only the reference may have its inputs widened here
+
+    def widened_for_the_reference(inputs):
+        return widened(inputs) if routing.current_route() == "reference" else inputs
+
+    operation._widened = widened_for_the_reference
+    if interpret:
+        np.seterr(all="ignore")  # lanes that are masked out hold anything
+        mend_loop_bounds()
+
+
+def mend_loop_bounds():
+    """Triton 3.6 turns a loop's bound into an integer in a way that NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+def worker(interpret):
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(interpret))):
+        pool = ProcessPoolExecutor(1, context, use_triton_on_the_cpu, (interpret,))
+        pool.submit(int).result()
+    with pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    yield from worker(interpret=True)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    yield from worker(interpret=False)
+
+
+@pytest.mark.parametrize("shape", corners.SHAPES, ids=str)
+def test_any_shape(interpreted, shape):
+    interpreted(corners.test_any_shape, CPU, shape)
+
+
+@pytest.mark.parametrize("dtype", corners.DTYPES, ids=str)  # the interpreter's bfloat16 is unreliable
+def test_rows_that_are_merged_in_several_rounds(interpreted, dtype):
+    interpreted(corners.test_rows_that_are_merged_in_several_rounds, CPU, dtype)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        corners.test_nothing_to_do,
+        corners.test_strided_and_mixed_inputs,
+        corners.test_hidden_and_infinite_values_stay_in_their_rows,
+        corners.test_dropout_has_the_bits_of_the_reference,
+        corners.test_edits_of_the_indices_are_seen,
+        corners.test_a_head_that_is_too_wide_is_refused,
+    ],
+    ids=lambda test: test.__name__.removeprefix("test_"),
+)
+def test_corner(interpreted, test):
+    interpreted(test, CPU)
+
+
+def compile_everything(capability, dtype, shape):
+    """Gives the names of the package's kernels, and the machine code of those that a call of each operation needs."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kernels = routing.load_kernels("cuda")
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    built = {}
+
+    def compile_only(kernel, programs, warps, *arguments):
+        built[kernel.__name__] = kernel.warmup(*arguments, grid=(programs,), num_warps=warps).asm["ptx"]
+
+    modules = [module for name, module in sys.modules.items() if name.startswith(f"{kernels.__name__}.")]
+    for module in modules:
+        module.launch = compile_only
+    with mock.patch.object(parity, "assert_agree"), mock.patch.multiple(kernels.pieces, MIN_LENGTH=2, MAX_LENGTH=2):
+        corners.check_everything((corners.GRAPH[0].clone(), 9, 7), shape, CPU, dtype)
+        ops.dropout(torch.ones(3, dtype=dtype))
+    # Only a kernel that is launched has arguments to keep from being specialised on.
+    launched = [x for module in modules for x in vars(module).values() if isinstance(x, triton.JITFunction)]
+    return {kernel.__name__ for kernel in launched if kernel.do_not_specialize}, built
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shape"),
+    [
+        (80, torch.float32, SMALL_SHAPE),
+        (80, torch.float16, (8, 8)),
+        (90, torch.bfloat16, (4, 32)),
+        (90, torch.float64, (1, 6)),
+    ],
+    ids=str,
+)
+def test_every_kernel_compiles_without_atomics(compiled, capability, dtype, shape):
+    names, built = compiled(compile_everything, capability, dtype, shape)
+    assert set(built) == names
+    for name, ptx in built.items():
+        assert f".target sm_{capability}" in ptx
+        assert not any(f"{operation}.global" in ptx for operation in ("atom", "red")), name
