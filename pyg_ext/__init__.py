@@ -4,15 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pyg_ext import nn, ops
+    from pyg_ext import loader, nn, ops
     from pyg_ext.nn.accelerating import accelerate
     from pyg_ext.ops.routing import backend
 
-__all__ = ["accelerate", "backend", "nn", "ops"]
+__all__ = ["accelerate", "backend", "loader", "nn", "ops"]
 
 # Loaded on first use, so that the command's help does not wait for torch.
 _FUNCTIONS = {"accelerate": "pyg_ext.nn.accelerating", "backend": "pyg_ext.ops.routing"}
-_PACKAGES = ("datasets", "nn", "ops", "training")
+_PACKAGES = ("datasets", "loader", "nn", "ops", "training")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,87 @@
+"""Cuts a sample's attributes out of the whole graph's."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+from torch_geometric.data import Data
+from torch_geometric.loader.utils import index_select
+from torch_geometric.sampler import SamplerOutput
+
+from pyg_ext.graph import check_ids
+from pyg_ext.loader.arrays import as_tensor
+
+
+def make_batch(data: Data, sample: SamplerOutput, num_edges: int) -> Data:
+    """What node and link batches share. `num_edges` is the sampler's, since `data` may not hold the graph."""
+    batch = copy.copy(data)
+    for key, value in data.items():
+        if key == "num_nodes":
+            batch.num_nodes = len(sample.node)
+        elif key == "num_edges":
+            batch[key] = len(sample.row)
+        elif key == "adj_t":
+            batch.adj_t = _sub_matrix(value, sample)
+        elif key != "edge_index":
+            dim = data.__cat_dim__(key, value)
+            if data.is_node_attr(key):
+                batch[key] = _select(key, value, sample.node, dim)
+            elif _length(value, dim) == num_edges:
+                batch[key] = None if sample.edge is None else _select(key, value, sample.edge, dim)
+    if "edge_index" in data or "adj_t" not in data:
+        device = data.edge_index.device if isinstance(data.edge_index, Tensor) else "cpu"
+        batch.edge_index = torch.stack([sample.row, sample.col]).to(device)
+    for key, ids in (("n_id", sample.node), ("e_id", sample.edge)):
+        if key not in batch:  # or else it maps to a still larger graph
+            batch[key] = ids
+    batch.batch = sample.batch
+    batch.num_sampled_nodes, batch.num_sampled_edges = sample.num_sampled_nodes, sample.num_sampled_edges
+    return batch
+
+
+def _length(value: Any, dim: Any) -> int | None:
+    if isinstance(value, list | tuple):
+        return len(value)
+    return value.shape[dim] if isinstance(value, Tensor | np.ndarray) and value.ndim and isinstance(dim, int) else None
+
+
+def _select(key: str, value: Any, index: Tensor, dim: int) -> Any:
+    """Reads only the chosen rows, and copies them once."""
+    from pyg_ext.kernels.cpu.gathering import can_gather, gather_rows
+
+    if (length := _length(value, dim)) is None:  # a TensorFrame
+        return index_select(value, index.to(value.device), dim)
+    check_ids(index, length, "the batch", f"entries in '{key}'")
+    if isinstance(value, list | tuple):
+        return [value[at] for at in index.tolist()]
+    dim %= value.ndim
+    if isinstance(value, np.ndarray):
+        if not value.flags.c_contiguous:
+            return torch.from_numpy(np.ascontiguousarray(value[(slice(None),) * dim + (index.numpy(),)]))
+        value = as_tensor(value)
+    index = index.to(value.device)
+    if value.layout != torch.strided:
+        chosen = value.to_sparse_coo().index_select(dim, index).coalesce()
+        return chosen if value.is_sparse else chosen.to_sparse(layout=value.layout)
+    if not value.is_contiguous():  # `index_select` may copy all of it first
+        return value[(slice(None),) * dim + (index,)].contiguous()
+    # In a worker, PyG's function writes straight into the shared memory that carries the batch.
+    plain = type(value) is Tensor and value.is_cpu and not (value.requires_grad or value.is_conj() or value.is_neg())
+    if plain and dim == 0 and get_worker_info() is None and can_gather(value):
+        return gather_rows(value, index)
+    return index_select(value, index, dim)
+
+
+def _sub_matrix(matrix: Any, sample: SamplerOutput) -> Any:
+    """The sampled edges as a matrix of the same kind."""
+    entries, shape = torch.stack([sample.col, sample.row]), (len(sample.node),) * 2
+    if not isinstance(matrix, Tensor):
+        (target, source), values = entries.to(matrix.device()), matrix.storage.value()
+        values = None if values is None else _select("adj_t", values, sample.edge, 0)
+        return type(matrix)(row=target, col=source, value=values, sparse_sizes=shape)
+    values = _select("adj_t", matrix.values(), sample.edge, 0)
+    part = torch.sparse_coo_tensor(entries.to(values.device), values, shape + values.shape[1:], check_invariants=False)
+    return part.coalesce() if matrix.is_sparse else part.to_sparse_csr()

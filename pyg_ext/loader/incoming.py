@@ -1,0 +1,91 @@
+"""Each node's incoming edges, from whichever form the graph has."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
+
+from pyg_ext.graph import Csr, check_edge_index, check_ids, check_integers
+from pyg_ext.loader.arrays import Array, as_tensor
+
+
+class Incoming(NamedTuple):
+    """A CSR whose rows are targets. It keeps the arrays as they were given, so that a memory map stays one."""
+
+    ptr: Array
+    neighbor: Array
+    edge: Array | None = None  # None if each edge's id is its place in `neighbor`
+
+    def csr(self) -> Csr:
+        edge = None if self.edge is None else as_tensor(self.edge)
+        return Csr(as_tensor(self.ptr), as_tensor(self.neighbor), edge, len(self.neighbor))
+
+
+def from_csr(arrays: Sequence[Any], num_nodes: int) -> Incoming:
+    """Checks all that needs no scan. The rest is checked as it is sampled."""
+    if not isinstance(arrays, tuple | list) or len(arrays) not in (2, 3):
+        raise TypeError("'csr' must be a tuple (ptr, neighbor) or (ptr, neighbor, edge) of tensors or NumPy arrays")
+    ptr, neighbor, edge = Incoming(*arrays)
+    graph = Incoming(
+        _column(ptr, "ptr"), _column(neighbor, "neighbor"), None if edge is None else _column(edge, "edge")
+    )
+    if len(ptr) != num_nodes + 1:
+        raise ValueError(f"'ptr' must have {num_nodes + 1} offsets for {num_nodes} nodes, but has {len(ptr)}")
+    if (ptr[0], ptr[-1]) != (0, len(neighbor)):
+        raise ValueError(f"'ptr' must run from 0 to {len(neighbor)}, but runs from {int(ptr[0])} to {int(ptr[-1])}")
+    if edge is not None and len(edge) != len(neighbor):
+        raise ValueError(f"'edge' must have an id for each of {len(neighbor)} neighbours, but has {len(edge)}")
+    return graph
+
+
+def _column(array: Array, name: str) -> Array:
+    """The array itself, if kernels can read it."""
+    column = as_tensor(array)
+    check_integers(column, name)
+    if column.dim() != 1:
+        raise ValueError(f"'{name}' must have one dimension, but has shape {list(column.shape)}")
+    usable = (column if column.element_size() >= 4 else column.int()).cpu().contiguous()
+    return array if usable is column else usable
+
+
+def from_data(data: Data, num_nodes: int, backward: bool) -> Incoming:
+    """With `backward`, the outgoing edges."""
+    if "adj_t" in data:
+        if (shape := (data.adj_t.size(0), data.adj_t.size(1))) != (num_nodes, num_nodes):
+            raise ValueError(f"'adj_t' must have shape [{num_nodes}, {num_nodes}], but has {list(shape)}")
+        graph = from_csr(_matrix_rows(data.adj_t), num_nodes)
+        if not backward:
+            return graph
+        edge_index = torch.stack([as_tensor(graph.neighbor), torch.repeat_interleave(as_tensor(graph.ptr).diff())])
+    elif "edge_index" in data:
+        edge_index = as_tensor(data.edge_index)
+    elif "adj" in data:
+        raise ValueError("Sampling reads 'edge_index' or 'adj_t', not 'adj'; store its transpose as 'adj_t'")
+    else:
+        edge_index = torch.empty(2, 0, dtype=torch.int64, device="cpu")
+    return _from_edges(edge_index, num_nodes, backward)
+
+
+def _from_edges(edge_index: Tensor, num_nodes: int, backward: bool) -> Incoming:
+    from pyg_ext.kernels.cpu import group
+
+    check_edge_index(edge_index)
+    edge_index = (edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index).cpu()
+    check_ids(edge_index, num_nodes, "edge_index", "nodes")
+    rows = group(edge_index[int(not backward)], num_nodes)
+    assert rows.edge is not None
+    return Incoming(rows.ptr, edge_index[int(backward)].int().index_select(0, rows.edge), rows.edge)
+
+
+def _matrix_rows(matrix: Any) -> tuple[Tensor, Tensor]:
+    """The offsets and columns of a `torch.sparse` matrix or a `SparseTensor`, in the order of its values."""
+    if not isinstance(matrix, Tensor):
+        return matrix.csr()[:2]
+    # In other layouts, each batch would have to sort all the values to find its own.
+    if not (matrix.layout == torch.sparse_csr or (matrix.is_sparse and matrix.is_coalesced())):
+        raise ValueError("'adj_t' must be a CSR or a coalesced COO matrix; pass adj_t.to_sparse_csr()")
+    matrix = matrix.to_sparse_csr()
+    return matrix.crow_indices(), matrix.col_indices()

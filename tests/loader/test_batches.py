@@ -1,0 +1,160 @@
+"""What batches hold."""
+
+import pytest
+import torch
+import torch_geometric.loader
+from hypothesis import given
+from hypothesis import strategies as st
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
+from torch_geometric.nn import GraphSAGE
+from torch_geometric.sampler import NodeSamplerInput
+from torch_geometric.utils import to_dense_adj
+
+from pyg_ext.kernels.cpu import gathering
+from pyg_ext.loader import LinkNeighborLoader, NeighborLoader, NeighborSampler
+from tests.loader.graphs import as_lists, assert_part_of, attributed, breadth_first, incoming
+from tests.support import assert_agree, graphs
+
+SEEDS = st.lists(st.integers(0, 999), max_size=6)
+
+
+@given(graphs(), SEEDS, st.integers(0, 3), st.booleans(), st.sampled_from([1, 997]), st.sampled_from([-1, 2**63 - 1]))
+def test_full_fanout_is_a_breadth_first_search(graph, seeds, hops, disjoint, spread, fanout):
+    """Spread-out ids take the hashed route. Seeds may repeat."""
+    edge_index, num_nodes = graph[0] * spread, graph[1] * spread
+    seeds = [seed % graph[1] * spread for seed in seeds]
+    batch = NeighborLoader(Data(edge_index=edge_index, num_nodes=num_nodes), [fanout] * hops, disjoint=disjoint)(seeds)
+    expected = breadth_first(edge_index, num_nodes, seeds, hops, disjoint)
+    assert as_lists(batch) == expected | {"num_nodes": len(batch.n_id), "input_id": seeds, "batch_size": len(seeds)}
+
+
+@given(graphs(), SEEDS, st.lists(st.integers(-1, 5), max_size=3), st.booleans(), st.booleans(), st.booleans())
+def test_a_sample_is_the_whole_neighbourhood_of_its_own_edges(graph, seeds, fanouts, replace, disjoint, weighted):
+    data, seeds = attributed(graph[1], edge_index=graph[0]), sorted({seed % graph[1] for seed in seeds})
+    data.edge_weight = torch.rand(data.num_edges).round()
+    options = {"replace": replace, "disjoint": disjoint, "weight_attr": "edge_weight" if weighted else None}
+    batch = NeighborLoader(data, fanouts, **options)(seeds)
+    assert_part_of(batch, data)
+    again = breadth_first(batch.edge_index, batch.num_nodes, range(len(seeds)), len(fanouts))
+    assert again["n_id"] == list(range(batch.num_nodes))
+    keys = "edge_index", "num_sampled_nodes", "num_sampled_edges"
+    assert as_lists(batch, keys) == as_lists(again, keys)
+
+    trees = batch.batch if disjoint else torch.zeros_like(batch.n_id)
+    assert len(set(zip(trees.tolist(), batch.n_id.tolist(), strict=True))) == batch.num_nodes
+    assert torch.equal(*trees[batch.edge_index])
+    whole, drawn = incoming(data.edge_index, data.num_nodes), incoming(batch.edge_index, batch.num_nodes)
+    fanout_of = torch.tensor([*fanouts, 0]).repeat_interleave(torch.tensor(batch.num_sampled_nodes)).tolist()
+    for node, edges, fanout in zip(batch.n_id.tolist(), drawn, fanout_of, strict=True):
+        degree = len(whole[node])
+        assert len(edges) == (degree if fanout < 0 else fanout * (degree > 0) if replace else min(degree, fanout))
+        assert replace or len({int(batch.e_id[edge]) for _, edge in edges}) == len(edges)
+
+
+@pytest.mark.parametrize("options", [{}, {"disjoint": True}, {"subgraph_type": "bidirectional"}], ids=str)
+@pytest.mark.parametrize("links", [None, {}, {"neg_sampling_ratio": 1.5}, {"neg_sampling": ("triplet", 2)}], ids=str)
+def test_stock_loaders_make_the_same_batches_of_the_same_samples(links, options):
+    data = attributed()
+    data.update({"name": "a graph", "scale": torch.tensor(2.0), "end_index": torch.randn(2, 40), "num_nodes": 40})
+    data.edge_label_index, data.n_id = data.edge_index[:, :9], torch.arange(40) + 100
+    sampler, ours = NeighborSampler(data, [3, 2], **options), NeighborLoader if links is None else LinkNeighborLoader
+    stock, epochs = getattr(torch_geometric.loader, ours.__name__), []
+    for kind, how in (ours, options), (stock, {"neighbor_sampler": sampler}):
+        torch.manual_seed(3)
+        loader = kind(data, [3, 2], data.y == 1 if links is None else data.edge_label_index, **how, **links or {})
+        epochs.append([as_lists(batch) for batch in loader])
+        assert isinstance(loader, stock)
+    assert epochs[0] == epochs[1]
+    assert len(epochs[0]) == (13 if links is None else 9)
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+def test_links_keep_their_ends_and_labels(disjoint):
+    data, links, labels = attributed(), torch.randint(40, (2, 10)), torch.rand(10) + 1
+    loader = LinkNeighborLoader(data, [2, 2], links, labels, neg_sampling="binary", disjoint=disjoint, batch_size=5)
+    for batch in loader:
+        assert_part_of(batch, data)
+        assert torch.equal(batch.n_id[batch.edge_label_index[:, :5]], links[:, batch.input_id])
+        assert batch.edge_label.tolist() == [*labels[batch.input_id].tolist(), 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("options", [{"subgraph_type": "induced"}, {"directed": False}], ids=str)
+def test_an_induced_subgraph_has_every_edge_among_its_nodes(options):
+    data = attributed()
+    batch = NeighborLoader(data, [2, 2], **options)([3, 7])
+    assert_part_of(batch, data)
+    assert sorted(batch.e_id.tolist()) == torch.isin(data.edge_index, batch.n_id).all(0).nonzero().flatten().tolist()
+
+
+def test_backward_sampling_follows_outgoing_edges():
+    data = attributed()
+    sampler = NeighborSampler(data, [-1, -1], sample_direction="backward")
+    out = sampler.sample_from_nodes(NodeSamplerInput(None, torch.tensor([5])))
+    expected = breadth_first(data.edge_index.flip(0), 40, [5], 2)
+    assert (out.node.tolist(), out.edge.tolist()) == (expected["n_id"], expected["e_id"])
+    assert [out.col.tolist(), out.row.tolist()] == expected["edge_index"]
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.int, torch.Tensor.numpy, EdgeIndex, lambda e: e.t().contiguous().t()])
+def test_other_forms_of_edge_index(convert):
+    data = attributed()
+    expected = breadth_first(data.edge_index, 40, [4, 9], 2)
+    data.edge_index = convert(data.edge_index)
+    assert as_lists(NeighborLoader(data, [-1, -1])([4, 9]), expected) == expected
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+def test_a_sparse_adjacency_gives_sparse_batches(layout):
+    dense = to_dense_adj(attributed().edge_index, max_num_nodes=40)[0].t() * torch.rand(40, 40)
+    batch = NeighborLoader(Data(adj_t=dense.to_sparse(layout=layout), num_nodes=40), [-1])([4, 9])
+    assert batch.adj_t.layout == layout
+    assert "edge_index" not in batch
+    assert torch.equal(batch.adj_t.to_dense()[:2], dense[[4, 9]][:, batch.n_id])
+    assert batch.adj_t.to_dense().count_nonzero() == dense[[4, 9]].count_nonzero()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool])
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (32,), (47,), (100,), (3, 20)], ids=str)
+def test_features_of_any_kind_are_copied_bit_for_bit(dtype, shape):
+    data = attributed()
+    bits = torch.randint(2 if dtype == torch.bool else 256, (40 * torch.Size(shape).numel() * 8,), dtype=torch.uint8)
+    data.x = bits.view(dtype)[: len(bits) // 8].view(40, *shape)
+    batch = NeighborLoader(data, [3])([1, 2, 39])
+    assert (batch.x.dtype, batch.x.shape[1:]) == (dtype, shape)
+    assert torch.equal(batch.x.flatten().view(torch.uint8), data.x[batch.n_id].flatten().view(torch.uint8))
+
+
+def test_dense_features_take_the_kernel_and_others_do_not(monkeypatch):
+    data, seen, gather = attributed(), [], gathering.gather_rows
+    monkeypatch.setattr(gathering, "gather_rows", lambda x, index: (seen.append(x), gather(x, index))[1])
+    data.columns, data.learned = data.x.t().contiguous().t(), data.x.clone().requires_grad_()
+    data.coo, data.compressed, data.names = data.x.to_sparse(), data.x.to_sparse_csr(), [f"n{i}" for i in range(40)]
+    batch = NeighborLoader(data, [3])([1, 2])
+    assert [x is data.x for x in seen] == [True]
+    for key in ("x", "columns", "learned", "coo", "compressed"):
+        assert torch.equal(batch[key].to_dense(), data.x[batch.n_id])
+    assert batch.names == [f"n{i}" for i in batch.n_id.tolist()]
+    batch.learned.sum().backward()
+    assert torch.equal(data.learned.grad[:, 0], batch.n_id.bincount(minlength=40).float())
+
+
+def test_edits_to_the_loaders_data_show_in_later_batches():
+    loader = NeighborLoader(attributed(), [2], transform=lambda batch: batch.update({"seen": True}))
+    assert "x" in loader([0])
+    del loader.data.x
+    loader.data.num_nodes, loader.data.y = 40, -torch.arange(40)
+    batch = loader([0])
+    assert "x" not in batch
+    assert batch.seen
+    assert torch.equal(batch.y, -batch.n_id)
+
+
+def test_trimmed_layers_and_layerwise_inference_give_the_whole_graphs_output(device):
+    data, model = attributed().to(device), GraphSAGE(16, 7, num_layers=2).to(device).eval()
+    whole = model(data.x, data.edge_index)
+    for batch in NeighborLoader(data, [-1, -1], batch_size=16, shuffle=True):
+        counts = {"num_sampled_nodes_per_hop": batch.num_sampled_nodes}
+        out = model(batch.x, batch.edge_index, **counts, num_sampled_edges_per_hop=batch.num_sampled_edges)
+        assert_agree(out[: batch.batch_size], whole[batch.input_id])
+    assert_agree(model.inference(NeighborLoader(data, [-1], batch_size=16), device), whole)
