@@ -2,7 +2,7 @@
 
 cases      what is timed, and its targets
 inputs     the graphs and sequences
-work       what the kinds of work share; the kinds are in layers, segments and epochs
+work       what the kinds of work share; the kinds are in layers, segments, epochs, steps and sampling
 worker     the process in which one contender runs one case; processes starts it and talks to it
 measure    the method
 report     verdicts, the results file and its tables

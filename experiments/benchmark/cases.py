@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .epochs import Epoch
 from .inputs import ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
 from .layers import Dropout, Layer
+from .sampling import Sampling
 from .segments import Attention, Softmax
 from .steps import Step
 from .work import Work
@@ -63,6 +64,7 @@ GROUPS = {
     "dropout": "Dropout",
     "softmax": "Segment softmax",
     "attention": "Ragged attention",
+    "sampling": "Neighbour sampling, a batch",
     "cuda-layers": "One layer on a GPU",
     "cuda-softmax": "Segment softmax on a GPU",
     "cuda-attention": "Ragged attention on a GPU",
@@ -208,6 +210,11 @@ SEGMENTS = [
     for variant in (case, case.variant("fresh", fresh=True))
 ]
 
+SAMPLING = [
+    Case("sampling", name, ARXIV, Sampling(features), (faster(3, "pyg-lib"), faster(1.5, "dgl")))
+    for name, features in {"sampling-structure": 0, "sampling-features": 128}.items()
+]
+
 # A kernel is worth having only if it beats our own route in plain torch.
 WORTHWHILE = faster(1, "messages")
 ATTENTION_TARGETS = faster(4), faster(2, "compiled"), leaner(5), WORTHWHILE
@@ -232,4 +239,4 @@ CUDA = [
     for dtype in ("float32", "bfloat16")
 ]
 
-CASES = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *CUDA]
+CASES = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING, *CUDA]

@@ -147,12 +147,17 @@ def cusparse(work: Layer, contender: str) -> Route:
     return layer, lambda x, matrices: CachedProduct.apply(layer.lin(x), *matrices) + layer.bias, convert
 
 
-def dgl(work: Layer, contender: str) -> Route:
+def import_dgl() -> Any:
     os.environ["DGLBACKEND"] = "pytorch"
-    # This part of DGL fails to import beside a current torchdata, and the layers don't use it.
+    # This part of DGL fails to import beside a current torchdata, and nothing here uses it.
     sys.modules["dgl.graphbolt"] = types.ModuleType("dgl.graphbolt")
     import dgl.nn
 
+    return dgl
+
+
+def dgl(work: Layer, contender: str) -> Route:
+    dgl = import_dgl()
     weight = work.parameter("lin.weight", work.outputs, work.inputs)
     state = {"bias": work.parameter("bias", work.outputs)}
     # The graph has its loops, so DGL may skip its search for nodes without edges.

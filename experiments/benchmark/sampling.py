@@ -1,0 +1,71 @@
+"""One batch of neighbour sampling, from its seeds to its renumbered edges and its features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from .layers import import_dgl
+from .work import Job, Sample, Work
+
+Batch = tuple[Tensor, Tensor | None, int]  # Its nodes, their features, and the number of edges of the first hop.
+
+
+@dataclass(frozen=True)
+class Sampling(Work):
+    features: int = 0
+    fanouts: tuple[int, ...] = (15, 10, 5)
+    seeds: int = 1_024
+
+    @property
+    def title(self) -> str:
+        features = f"{self.features} features" if self.features else "no features"
+        return f"Fan-out {'/'.join(map(str, self.fanouts))}, {self.seeds:,} seeds, {features}"
+
+    def tensors(self, sample: Sample) -> Sample:
+        return sample | {"x": self.noise("x", sample["nodes"], self.features) if self.features else None}
+
+    def job(self, contender: str, samples: list[Sample]) -> Job:
+        (sample,) = samples
+        make = by_dgl if contender == "dgl" else by_loader
+        order = torch.randperm(sample["nodes"], generator=torch.Generator().manual_seed(0))
+        batches = cycle(order.split(self.seeds)[: max(len(order) // self.seeds, 1)])
+        step = make(contender, sample, self.fanouts)
+
+        def outputs() -> list[Tensor]:
+            """What no draw decides: the size of the first hop, and the nodes and features of a full neighbourhood."""
+            nodes, x, _ = make(contender, sample, (-1,) * len(self.fanouts))(order[:8])
+            nodes, places = nodes.sort()
+            return [torch.tensor([step(order[: self.seeds])[2]]), nodes, *([] if x is None else [x[places]])]
+
+        return Job(step, lambda: (next(batches),), outputs)
+
+
+def by_loader(contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
+    from torch_geometric.data import Data
+
+    library = import_module("pyg_ext.loader" if contender == "ours" else "torch_geometric.loader")
+    data = Data(x=sample["x"], edge_index=sample["edge_index"], num_nodes=sample["nodes"])
+    loader = library.NeighborLoader(data, list(fanouts))
+
+    def step(seeds: Tensor) -> Batch:
+        batch = loader(seeds)
+        return batch.n_id, batch.x, batch.num_sampled_edges[0]
+
+    return step
+
+
+def by_dgl(contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
+    """DGL lists fan-outs from the last hop to the first, and draws again at each hop for the nodes it already has."""
+    dgl, x = import_dgl(), sample["x"]
+    graph = dgl.graph(tuple(sample["edge_index"]), num_nodes=sample["nodes"]).formats("csc")
+    sampler = dgl.dataloading.NeighborSampler(list(reversed(fanouts)))
+
+    def step(seeds: Tensor) -> Batch:
+        nodes, _, blocks = sampler.sample_blocks(graph, seeds)
+        return nodes, None if x is None else x.index_select(0, nodes), blocks[-1].num_edges()
+
+    return step
