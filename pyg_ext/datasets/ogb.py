@@ -90,7 +90,8 @@ def _read_links(name: str, files: SetFiles) -> Data:
         file = f"split/{SETS[name].split}/{theirs}.pt"
         content = files.arrays(file)
         for key, kind in [("edge", "pos")] if ours == "train" else [("edge", "pos"), ("edge_neg", "neg")]:
-            pairs = np.asarray(content.get(key) if isinstance(content, dict) else None)
+            pairs = content.get(key) if isinstance(content, dict) else None
+            pairs = np.asarray(pairs if isinstance(pairs, np.ndarray | Tensor) else None)
             is_pairs = pairs.dtype.kind in "iu" and pairs.shape[1:] == (2,) and len(pairs)
             files.require(is_pairs, file, f"holds no pairs of node ids under {key!r}")
             files.require_below(num_nodes, pairs, file, f"one of {num_nodes} nodes")

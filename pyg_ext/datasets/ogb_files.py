@@ -79,10 +79,14 @@ def open_set(name: str, root: Path) -> Iterator[SetFiles]:
     if (folder / "raw").is_dir():
         yield SetFiles(folder)
         return
-    url = f"{URL}/{facts.family}" + ("/csv_mol_download" if facts.family == "graphproppred" else "")
-    (path,) = locate(root, ARCHIVE_FOLDER, [f"{facts.archive}.zip"], url, check=_check_archive)
+    (path,) = locate(root, ARCHIVE_FOLDER, [f"{facts.archive}.zip"], archive_folder_url(name), check=_check_archive)
     with _open_archive(path) as archive:
         yield SetFiles(zipfile.Path(archive, f"{facts.archive}/"))
+
+
+def archive_folder_url(name: str) -> str:
+    family = SETS[name].family
+    return f"{URL}/{family}/csv_mol_download" if family == "graphproppred" else f"{URL}/{family}"
 
 
 def _open_archive(path: Path) -> zipfile.ZipFile:
