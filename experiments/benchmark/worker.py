@@ -107,8 +107,8 @@ class Runner:
         return (torch.cuda.max_memory_allocated() if self.on_gpu else peak_resident_bytes()) - before
 
     def resident(self) -> int:
-        """The process's peak bytes so far, inputs and all."""
-        return peak_resident_bytes()
+        """The process's peak bytes so far, inputs and all. A fork doesn't count the libraries that its parent read."""
+        return peak_resident_bytes() + status_bytes("RssFile", os.getppid())
 
     def _samples(self, work: Work) -> list[Sample]:
         return [work.tensors(sample) for sample in torch.load(self.file, work.device, weights_only=True)]
@@ -139,7 +139,11 @@ def projected(output: Tensor) -> Tensor:
 
 
 def peak_resident_bytes() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return status_bytes("VmHWM", os.getpid())
+
+
+def status_bytes(field: str, process: int) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def make_room() -> None:
