@@ -136,7 +136,7 @@ def _matrix_entries(matrix: Any, num_sources: int, distinct: bool) -> tuple[Tens
     if isinstance(matrix, Tensor):
         return entries(matrix, distinct)
     ptr, columns, values = matrix.csr()
-    return csr_index(ptr, columns, torch.empty(0, device=ptr.device))[0], values
+    return csr_index(ptr, columns)[0], values
 
 
 def _checked_size(size: Size, num_sources: int, num_targets: int | None) -> int | None:

@@ -86,8 +86,8 @@ class AttentionLayer(Layer):
             if adjacency.values is None or adjacency.values.dim() == 1:
                 return None
             edge_attr = adjacency.values
-        elif isinstance(matrix, Tensor) and matrix.is_sparse and not matrix.is_coalesced():
-            raise ValueError("'edge_attr' follows the order of a sparse adjacency, which must be coalesced to have one")
+        elif adjacency.is_matrix and isinstance(matrix, Tensor) and not _is_in_row_order(matrix):
+            raise ValueError("'edge_attr' follows the order of a sparse adjacency, which must be coalesced COO, or CSR")
         if self.lin_edge is not None:
             edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
             check_tensor(edge_attr, "edge_attr", edges.index, edges=edges.index.size(1), features=None)
@@ -127,7 +127,14 @@ class AttentionLayer(Layer):
         else:
             out, weights = self._fuse(h, adjacency.edges, edge_attr, None, dtype, with_weights)
 
-        out = cast(out.reshape(-1, heads * self.out_channels) if self.concat else _mean_of_heads(out), dtype)
+        if not concatenates:
+            out = out.mean(1)
+        elif fuses:
+            # Nobody else holds `out`, and autograd would copy the gradient of a view that the user writes into.
+            out = torch.ops.aten._unsafe_view.default(out, (out.size(0), heads * self.out_channels))
+        else:
+            out = out.flatten(1)
+        out = cast(out, dtype)
         if residual is not None:
             out = out + residual
         if bias is not None:
@@ -167,8 +174,8 @@ class AttentionLayer(Layer):
         return x_j * alpha[..., None]
 
 
-def _mean_of_heads(out: Tensor) -> Tensor:
-    return out.squeeze(1) if out.size(1) == 1 else out.mean(1)
+def _is_in_row_order(matrix: Tensor) -> bool:
+    return matrix.is_coalesced() if matrix.is_sparse else matrix.layout == torch.sparse_csr
 
 
 def _sets(x: Tensor) -> tuple[Tensor, ...]:

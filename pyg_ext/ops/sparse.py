@@ -14,16 +14,22 @@ def entries(matrix: Tensor, distinct: bool = False) -> tuple[Tensor, Tensor]:
     PyG makes CSR matrices that repeat an entry: with `distinct` those are summed, as a COO matrix's always are.
     """
     if matrix.layout == torch.sparse_csr and matrix.crow_indices().dim() == 1:
-        values = matrix.values()
-        index, is_coalesced = csr_index(matrix.crow_indices(), matrix.col_indices(), values)
+        values = _values(matrix)
+        index, is_coalesced = csr_index(matrix.crow_indices(), matrix.col_indices())
         if is_coalesced or not distinct:
             return index, values
         matrix = torch.sparse_coo_tensor(index, values, matrix.shape, check_invariants=False)
     matrix = matrix.to_sparse_coo().coalesce()
-    return matrix.indices(), matrix.values()
+    return matrix.indices(), _values(matrix)
 
 
-def csr_index(ptr: Tensor, columns: Tensor, like: Tensor) -> tuple[Tensor, bool]:
+def _values(matrix: Tensor) -> Tensor:
+    """`torch.compile` runs code on sparse tensors as it is, but fails on meeting a view of one further on."""
+    return matrix.values().clone() if matrix.requires_grad else matrix.values().detach()
+
+
+@torch.compiler.disable
+def csr_index(ptr: Tensor, columns: Tensor) -> tuple[Tensor, bool]:
     """The rows and columns `[2, nnz]`, and whether the columns of each row rise."""
 
     def expand() -> tuple[Tensor, bool]:
@@ -31,7 +37,8 @@ def csr_index(ptr: Tensor, columns: Tensor, like: Tensor) -> tuple[Tensor, bool]
         rows = torch.repeat_interleave(ptr.long().diff(), output_size=columns.size(0))
         return torch.stack([rows, columns.long()]), bool(((rows.diff() > 0) | (columns.diff() > 0)).all())
 
-    if current_route() in ("messages", "reference") or torch.compiler.is_compiling() or kernel_obstacle(like):
+    like = torch.empty(0, device=ptr.device)
+    if current_route() in ("messages", "reference") or kernel_obstacle(like):
         return expand()
     witness = load_kernels(ptr.device.type)
     same_offsets = derive(ptr, "identity", object, witness)  # a new object whenever `ptr` changes

@@ -37,6 +37,15 @@ def test_one_fused_program_serves_every_graph(device, compiler, name, options, p
         assert {"pyg_ext::forward", "pyg_ext::backward"} <= {event.name for event in profile.events()}
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch reads it at a graph break
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_inputs_compile_with_graph_breaks(layout):
+    (ours, stock), (x, edge_index) = twins("GCNConv"), inputs(12, 60, None)
+    adj = torch.sparse_coo_tensor(edge_index, torch.rand(60), (12, 12)).to_sparse_csr()
+    actual = torch.compile(ours, backend="eager")(x.detach().to_sparse(layout=layout), adj.to_sparse(layout=layout))
+    assert_agree(actual, stock(x, adj))
+
+
 def test_compiled_dropout_and_returned_attention():
     ours, stock = twins("GATConv")
     ours.dropout = ours.value_dropout = 0.5
