@@ -107,7 +107,7 @@ def _inspect_gpu(gpu: int) -> str | None:
     if not triton or tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
         return "the GPU kernels need Triton 3.6 or later"
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not compiler or not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Triton needs a C compiler and Python's headers to build its launchers"
     return None
 
