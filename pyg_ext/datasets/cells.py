@@ -18,7 +18,7 @@ _NO_NUMBER = MISSING | {"none", "."}
 # By decimal mark. Thousands are grouped by the other mark, a space or an apostrophe.
 _NUMBER = {
     mark: re.compile(rf"[+-]?(([1-9]\d{{0,2}}([{other} '’]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|-?inf")
-    for mark, other in [".,", ",."]
+    for mark, other in [(".", ","), (",", ".")]
 }
 _PLAIN = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".", ". '’")}
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
@@ -88,9 +88,10 @@ def _numbers(column: Column, texts: list[str], filled: np.ndarray, decimal: str 
     read_by_point, read_by_comma = (column.counts()[filled & ~np.isnan(values)].sum() for values in (point, comma))
     if read_by_point != read_by_comma:
         return point if read_by_point > read_by_comma else comma
-    differ = (point < comma) | (point > comma)
-    # If every number is open to both readings, they differ by a factor that scaling removes.
-    if decimal or not differ.any() or differ[filled].all():
+    smaller, larger = np.abs(point) < np.abs(comma), np.abs(point) > np.abs(comma)
+    differ, sized = smaller | larger, np.abs(point) > 0
+    # If one reading makes every number a thousand times larger, scaling removes the difference.
+    if decimal or not differ.any() or smaller[sized].all() or larger[sized].all():
         return comma if decimal == "," else point
     code = int(differ.argmax())
     raise column.error(code, f"may be {point[code]:g} or {comma[code]:g}: pass --decimal . or --decimal ,")

@@ -85,7 +85,7 @@ def _refuse_leak(column: Column, codes: np.ndarray, known: Known) -> None:
     """Refuse a column that is the label under another name, or that is only filled in once the label is."""
     seen, to_predict = codes[known.train_nodes], codes[known.unlabelled]
     is_absent = (to_predict < 0).all()
-    if is_absent and np.mean(seen < 0) ** len(to_predict) < _CHANCE:
+    if is_absent and np.mean(np.append(seen, to_predict) < 0) ** len(to_predict) < _CHANCE:
         raise _UnusableError("empty in all the rows to predict")
     example = np.zeros(len(known.classes), int)
     example[known.train_classes] = known.train_nodes

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.table import Column, Table, fold, listed, quoted
+from pyg_ext.datasets.table import Column, Table, fold, is_position, listed, quoted
 
 _ID_NAME = re.compile(r"(node|vertex)[ _-]?id|id")
 _END_NAMES = [
@@ -48,7 +48,8 @@ def read_edges(edges: Table, ids: Column, source: str | int | None, target: str 
     nodes = _index(ids.texts)
     positions = _end_positions(edges, nodes, source, target)
     names = [edges.names[position] for position in positions]
-    if not names_both_ends(list(map(fold, names))) and source is None and (_find(nodes, names) >= 0).any():
+    is_named = names_both_ends(list(map(fold, names))) or (source is not None and not is_position(source))
+    if not is_named and (_find(nodes, names) >= 0).any():
         raise DatasetError(
             f"{edges.path}: the header ({listed(list(map(quoted, names)))}) looks like an edge. Add a first row "
             "that names the columns source and target, or pass --no-header if neither file has a header"
@@ -60,7 +61,7 @@ def read_edges(edges: Table, ids: Column, source: str | int | None, target: str 
 
 def check_untouched(ids: Column, labels: Column, edge_index: np.ndarray) -> None:
     """Refuse a header or a row of totals that would pass for a node with no edges."""
-    for node in np.flatnonzero(np.bincount(edge_index.ravel(), minlength=len(ids.texts)) == 0):
+    for node in np.flatnonzero(np.bincount(edge_index.ravel(), minlength=len(ids.texts)) == 0).tolist():
         text, label = fold(ids.texts[node]), labels.texts[labels.codes[node]]
         if text == fold(ids.table.names[ids.position]) or (node == 0 and _ID_NAME.fullmatch(text)):
             raise ids.error(node, "looks like a header, not a node: remove the row, or leave out --no-header")

@@ -15,8 +15,9 @@ from torch_geometric.data import Data
 
 from pyg_ext.datasets import links
 from pyg_ext.datasets.features import Known, encode, scaled
+from pyg_ext.datasets.files import DatasetError
 from pyg_ext.datasets.labels import read_labels, split
-from pyg_ext.datasets.table import fold, listed, quoted, read_table
+from pyg_ext.datasets.table import fold, is_position, listed, quoted, read_table
 
 # From this share of non-zeros, a dense matrix is the smaller one.
 _DENSE_FROM = 0.2
@@ -91,9 +92,11 @@ def read_graph(
         DatasetError: A file is malformed or ambiguous. The message names the file and the row.
     """
     # A position could equal any number in the data, so only a name helps to find the header.
-    name = None if str(label).strip().lstrip("-").isdigit() else fold(str(label))
+    name = None if is_position(label) else fold(str(label))
     node_table = read_table(Path(nodes).expanduser(), (lambda names: name in names) if header else None)
     labels = node_table.column(node_table.find(label, "--label"))
+    if header and name is None and node_table.names[labels.position] in labels.texts:
+        raise DatasetError(f"{node_table.path}: the header looks like a node. Name the columns, or pass --no-header")
     ids = links.id_column(node_table, id, labels)
     edge_table = read_table(Path(edges).expanduser(), links.names_both_ends if header else None)
     edge_index = links.read_edges(edge_table, ids, source, target)

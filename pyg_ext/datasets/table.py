@@ -30,6 +30,10 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def is_position(column: str | int) -> bool:
+    return bool(re.fullmatch(r"-?\d{1,9}", str(column).strip()))
+
+
 def listed(items: Sequence[str], most: int = 12) -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
@@ -92,7 +96,7 @@ class Table:
             raise DatasetError(f"{self.path} has several columns {quoted(wanted)}: give {option} as {numbers}")
         if named:
             return named[0]
-        if re.fullmatch(r"-?\d{1,9}", wanted) and 1 <= abs(number := int(wanted)) <= width:
+        if is_position(wanted) and 1 <= abs(number := int(wanted)) <= width:
             return number - 1 if number > 0 else width + number
         names = f"one of {listed([quoted(name) for name in self.names if name])}, or " if any(self.names) else ""
         raise DatasetError(

@@ -1,0 +1,303 @@
+import csv
+import io
+import logging
+import re
+import tracemalloc
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pyg_ext.datasets import DatasetError
+from pyg_ext.datasets.labels import split
+from pyg_ext.datasets.own_graph import read_graph
+
+NODES = """\
+id,title,price,city,added,group
+007,Item a,1200.5,Zürich,2021-03-04,red
+7,Item b,980.25,New York,2020-12-25,blue
+NA,"Item c, large",,Oslo,2019-01-02,
+é,Item d,-43.5,Oslo,2022-07-15,red
+x,Item e,15000,Zürich,2021-01-01,blue
+y,Item f,7,Oslo,2020-02-02,red
+"""
+EDGES = "source,target\n007,7\nNA,é\n7,NA\n7,007\n"
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "pyg_ext")
+
+
+def read(nodes=NODES, edges=EDGES, label="group", **options):
+    for name, text in [("nodes.csv", nodes), ("edges.csv", edges)]:
+        Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_graph("edges.csv", "nodes.csv", label, **options)
+
+
+def cells(text):
+    return list(csv.reader(io.StringIO(text, newline="")))
+
+
+def written(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def standardised(values):
+    values = np.array(values, float)
+    return np.nan_to_num((values - np.nanmean(values)) / np.nanstd(values))
+
+
+def columns(graph):
+    """The features that came from the table: each node's own feature and its degree follow them."""
+    return graph.data.x.to_dense()[:, : -len(graph.ids) - 1].numpy()
+
+
+def with_column(values, delimiter=",", labels=("red", "blue"), **options):
+    rows = [[f"n{at}", value, labels[at % len(labels)]] for at, value in enumerate(values)]
+    return read(written([["id", "v", "group"], *rows], delimiter=delimiter), "source,target\nn0,n1\n", **options)
+
+
+def assert_is_the_sample(graph):
+    assert graph.ids == ["007", "7", "NA", "é", "x", "y"]
+    assert (graph.classes, graph.data.y.tolist()) == (["blue", "red"], [1, 0, -1, 1, 0, 1])
+    assert graph.data.edge_index.T.tolist() == [[0, 1], [1, 0], [1, 2], [2, 1], [2, 3], [3, 2]]
+    expected = [
+        standardised([1200.5, 980.25, np.nan, -43.5, 15000, 7]),
+        [0, 0, 1, 0, 0, 0],  # The price is missing.
+        [0, 0, 1, 1, 0, 1],  # Oslo.
+        [1, 0, 0, 0, 1, 0],  # Zürich. New York occurs once.
+        standardised([18690, 18621, 17898, 19188, 18628, 18294]),  # Days since 1970.
+    ]
+    np.testing.assert_allclose(columns(graph).T, expected, atol=1e-6)
+
+
+def test_the_sample_and_what_is_said_of_it(caplog):
+    assert_is_the_sample(read())
+    assert "Left out, text that is nearly unique to each row: 'title'" in caplog.messages
+    assert "Numbers and dates: 'price', 'added'" in caplog.messages
+
+
+LAYOUTS = {
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "Windows": lambda text: text.replace("\n", "\r\n"),
+    "old Mac": lambda text: text.replace("\n", "\r"),
+    "semicolons": lambda text: written(cells(text), delimiter=";"),
+    "tabs": lambda text: written(cells(text), delimiter="\t"),
+    "bars": lambda text: written(cells(text), delimiter="|"),
+    "all quoted": lambda text: written(cells(text), quoting=csv.QUOTE_ALL),
+    "spaces around": lambda text: written([[f" {cell}\xa0" for cell in row] for row in cells(text)]),
+    "capitals": lambda text: text[: text.index("\n")].upper() + text[text.index("\n") :],
+    "empty rows": lambda text: "\n" + text.replace("\n", "\n  \n,,\n"),
+    "title": lambda text: "Spring report,,\n,\n" + text,
+    "details": lambda text: "Exported,2024-01-31\n# From the shop\n" + text,
+    "Excel's hint": lambda text: "sep=;\n" + written(cells(text), delimiter=";"),
+    "separator at the end": lambda text: text.replace("\n", ",\n"),
+    "separator after data only": lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "row numbers of pandas": lambda text: written([[at - 1 if at else "", *row] for at, row in enumerate(cells(text))]),
+    "last column first": lambda text: written([[row[-1], *row[:-1]] for row in cells(text)]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_files_as_people_save_them(layout):
+    assert_is_the_sample(read(LAYOUTS[layout](NODES), LAYOUTS[layout](EDGES)))
+
+
+def test_spellings_of_one_value(caplog):
+    nodes = NODES.replace("-43.5,Oslo", "-43.5,OSLO.").replace("02-02,red", "02-02,Red")
+    assert_is_the_sample(read(nodes, unicodedata.normalize("NFD", EDGES)))
+    assert "Read as the same label: 'red' = 'Red'" in caplog.messages
+    assert with_column("abcdef", labels=["1", "2", "1.0"]).data.y.tolist() == [0, 1, 0] * 2
+
+
+@pytest.mark.parametrize("edges", ["007 7\nNA   é \n7 NA\n", "# A comment, of sorts\n007\t7\t1\nNA\té\t2\n7\tNA\t1\n"])
+@pytest.mark.parametrize("label", [6, "-1"])
+def test_no_header(edges, label):
+    assert_is_the_sample(read(NODES.partition("\n")[2], edges, label, header=False))
+
+
+def test_directed_edges_go_from_source_to_target():
+    expected = [[0, 1], [1, 0], [1, 2], [2, 3]]
+    assert read(directed=True).data.edge_index.T.tolist() == expected
+    swapped = written([["b", "a"], *(row[::-1] for row in cells(EDGES)[1:])])
+    assert read(edges=swapped, directed=True, source="a", target="b").data.edge_index.T.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "texts"),
+    [
+        (",", ["1.2345e3", "-5", "0.25", "n/a", "12.0"]),
+        (",", ["1,234.5", "(5)", ".25", "#DIV/0!", "１２"]),
+        (",", ["$1,234.50", "-$5.00", "$0.25", "", "$12.00"]),
+        (";", ["1234,5", "−5", "0,25", "NA", "12"]),
+        (";", ["1.234,5 €", "5- €", "0,25 €", "-", "12 €"]),
+        ("\t", ["1\xa0234,5", "-5", "0,25", "NULL", "12"]),
+    ],
+)
+def test_ways_to_write_numbers(delimiter, texts):
+    expected = [standardised([1234.5, -5, 0.25, np.nan, 12]), [0, 0, 0, 1, 0]]
+    np.testing.assert_allclose(columns(with_column(texts, delimiter)).T, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("delimiter", "text", "values"), [(";", "1.250", (1.25, 1250)), (",", "1,250", (1250, 1.25))])
+def test_an_open_decimal_mark_is_asked_for(delimiter, text, values):
+    texts = ["3", text, "40", "500"]
+    with pytest.raises(DatasetError, match=f"nodes.csv, row 3, column 'v': '{text}' may be .*--decimal"):
+        with_column(texts, delimiter)
+    for mark, value in zip(".,", values, strict=True):
+        found = columns(with_column(texts, delimiter, decimal=mark))[:, 0]
+        np.testing.assert_allclose(found, standardised([3, value, 40, 500]), atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d", "%d.%m.%Y", "%m/%d/%Y", "%d %b %Y", "%B %d, %Y"])
+def test_ways_to_write_dates(form):
+    days = [1, 24, 33, 400]
+    texts = [(np.datetime64("2020-01-01") + day).item().strftime(form) for day in days]
+    np.testing.assert_allclose(columns(with_column(texts))[:, 0], standardised(days), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["0", "1", "1", "1"], [[0, 1, 1, 1]]),
+        (["0", "0", "0", "5"], [[0, 0, 0, 1]]),
+        (["1e300", "-1e300", "1e300", "-1e300"], [[1, -1, 1, -1]]),
+        (["01067", "01067", "80331", "80331"], [[1, 1, 0, 0], [0, 0, 1, 1]]),
+        (["1", "1", "1", "2+", "2+"], [[1, 1, 1, 0, 0], [0, 0, 0, 1, 1]]),
+        (["1", "2", "3", "4"], []),
+        (["5", "5.0", "5", "5"], []),
+    ],
+)
+def test_flags_counts_codes_grades_and_columns_that_say_nothing(texts, expected):
+    assert columns(with_column(texts)).T.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"edges": EDGES + "\nx,z\n"}, "edges.csv, row 7, column 'target': 'z' is not an id in column 'id' of nodes"),
+        ({"edges": EDGES + "X,y\n"}, "row 6, column 'source': 'X' is not an id .* which has 'x'"),
+        ({"edges": EDGES + "x,\n"}, "edges.csv, row 6, column 'target': '' is not an id"),
+        ({"edges": EDGES.partition("\n")[2]}, "edges.csv: the header .* looks like an edge"),
+        ({"edges": EDGES.partition("\n")[2], "source": 1, "target": 2}, "looks like an edge"),
+        ({"edges": "n,u,v\n7,x,y\n"}, "pass --source and --target"),
+        ({"edges": "source,target\n"}, "edges.csv has no rows below its header"),
+        ({"edges": "source\nx\n"}, "edges.csv has one column"),
+        ({"edges": "\n"}, "edges.csv is empty"),
+        ({"source": "source"}, "--source and --target go together"),
+        ({"nodes": NODES + "\n7,,,,,\n"}, "nodes.csv, row 9, column 'id': the node '7' is already in row 3"),
+        ({"nodes": NODES + "e\u0301,,,,,\n"}, "row 8, .* is already in row 5"),
+        ({"nodes": NODES + ",,EUR,,,\n"}, "row 8, column 'id': '' is no id"),
+        ({"nodes": NODES + "Total,,17144.25,,,\n"}, "row 8, column 'id': 'Total' looks like a row of totals"),
+        ({"nodes": NODES + NODES.partition("\n")[0]}, "row 8, column 'id': 'id' looks like a header"),
+        ({"nodes": NODES.replace('"Item c, large"', "Item c, large")}, "row 4: expected 6 cells, found 7"),
+        ({"nodes": NODES.replace("Item b,", "")}, "row 3: expected 6 cells, found 5"),
+        ({"nodes": NODES.replace("Item e", '"Item e')}, "row 6: .* quotation marks"),
+        ({"nodes": NODES.replace("980.25", "about 980")}, "row 3, column 'price': 'about 980' is unlike the numbers"),
+        ({"nodes": NODES.replace("980.25", "inf")}, "row 3, column 'price': 'inf' is infinite"),
+        ({"nodes": re.sub(r"(\d{4})-\d\d-\d\d", r"01/02/\1", NODES)}, "row 2, .* the day or the month first"),
+        ({"nodes": NODES.replace("01-02,", "01-02,NA")}, "row 4, column 'group': 'NA' may be a class or a missing"),
+        ({"nodes": NODES.replace("blue", "red")}, "needs at least two"),
+        (
+            {"nodes": NODES.replace("title", "Group"), "label": "GROUP"},
+            "several columns 'GROUP': give --label as 2 or 6",
+        ),
+        ({"nodes": NODES.partition("\n")[2], "label": -1}, "nodes.csv: the header looks like a node"),
+        ({"nodes": NODES.encode("cp1252")}, "nodes.csv is not UTF-8"),
+        ({"nodes": NODES.replace("Item b", "Item\0")}, "nodes.csv, row 3: .*NUL"),
+        ({"edges": "x,y\n", "label": 6, "header": False}, "row 1, column 1: 'id' looks like a header"),
+        ({"label": "kind"}, "no column 'kind': give --label as one of 'id', 'title'"),
+        ({"label": 0}, "a position from 1 to 6"),
+        ({"label": "id"}, "can't hold both the ids and the labels"),
+        ({"label": "title"}, "one row for each class, and two more"),
+        ({"ignore": ["cost"]}, "no column 'cost': give --ignore"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(change, message):
+    with pytest.raises(DatasetError, match=message):
+        read(**change)
+
+
+def test_row_numbers_are_not_taken_for_numeric_ids():
+    nodes, edges = ",user,group\n0,3,a\n1,0,b\n2,1,a\n3,2,b\n", "source,target\n0,1\n"
+    with pytest.raises(DatasetError, match="may be in column 1 or in column 'user': pass --id"):
+        read(nodes, edges)
+    assert read(nodes, edges, id="user").data.edge_index.tolist() == [[1, 2], [2, 1]]
+
+
+def test_na_as_a_missing_label_or_as_a_class():
+    nodes = NODES.replace("01-02,", "01-02,NA")
+    assert_is_the_sample(read(nodes, unlabelled="NA"))
+    assert read(nodes, unlabelled="").classes == ["blue", "NA", "red"]
+
+
+def test_amounts_are_refused_as_labels():
+    with pytest.raises(DatasetError, match=r"40 different labels in 40 labelled rows .* not amounts or names"):
+        with_column(range(40), label="v")
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        (["RED", "BLUE", "RED"] * 30, "a copy of the label"),
+        (["1", "2", ""] * 30, "empty in all the rows to predict"),
+        (["2020-01-05", "", "", "2021-03-04", "", ""] * 15, "empty in all the rows to predict"),
+    ],
+)
+def test_the_label_does_not_come_back_as_a_feature(caplog, values, reason):
+    assert columns(with_column(values, labels=["red", "blue", ""])).size == 0
+    assert f"Left out, {reason}: 'v'" in caplog.messages
+
+
+def test_a_code_for_the_label_counts_only_if_the_rows_to_predict_have_it():
+    assert columns(with_column(["1", "2"] * 30)).size == 0
+    assert columns(with_column(["1", "2", "1"] * 30, labels=["red", "blue", ""])).shape == (90, 1)
+
+
+def test_features_do_not_depend_on_labels():
+    swapped = read(NODES.replace("04,red", "04,blue").replace("25,blue", "25,red"), split_seed=3)
+    assert torch.equal(swapped.data.x.to_dense(), read().data.x.to_dense())
+    assert columns(read(ignore=["Price", 4])).shape == (6, 1)
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=6), st.integers(0, 9))
+def test_the_split_shares_out_every_class(sizes, seed):
+    sizes = [sizes[0] + 2, *sizes[1:]]
+    y = np.random.default_rng(0).permutation(np.repeat(np.arange(-1, len(sizes)), [5, *sizes]))
+    train, valid, test = split(y, seed).values()
+    assert (train.astype(int) + valid + test == (y >= 0)).all()
+    assert set(y[train]) == set(range(len(sizes)))
+    assert valid.sum() == test.sum() == max(round(0.15 * sum(sizes)), 1)
+    assert np.abs(np.bincount(y[test], minlength=len(sizes)) - 0.15 * np.array(sizes)).max() < 2
+
+
+def test_the_seed_fixes_the_split():
+    first, again, other = (split(np.arange(100) % 3, seed)["test_mask"].tolist() for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_many_categories_take_memory_for_their_cells_only():
+    tracemalloc.start()
+    try:
+        graph = with_column([f"c{at // 2}" for at in range(20_000)])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert graph.data.x.shape == (20_000, 10_000 + 20_000 + 1)
+    assert peak < 40e6  # The categories alone would take 800 MB as a dense matrix.
+
+
+def test_rows_keep_their_order_and_numbers_across_pieces(monkeypatch):
+    monkeypatch.setattr("pyg_ext.datasets.table._CELLS_PER_PIECE", 30)
+    values = [at * at for at in range(300)]
+    np.testing.assert_allclose(columns(with_column(values))[:, 0], standardised(values), atol=1e-6)
+    with pytest.raises(DatasetError, match="row 302, column 'v'"):
+        with_column([*values, "many"])

@@ -1,0 +1,170 @@
+import csv
+import json
+import os
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from pyg_ext.cli import app
+from pyg_ext.datasets.own_graph import read_graph
+from pyg_ext.training import fit, own_graph
+
+EXAMPLE = Path(__file__).parents[2] / "datasets" / "example"
+FILES = ("--edges", "edges.csv", "--nodes", "nodes.csv")
+TRAIN = ("train", *FILES, "--label", "department", "--out", "run")
+
+
+@pytest.fixture(autouse=True)
+def _example(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "example"))
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def rows(name):
+    with open(name, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write(name, lines):
+    with open(name, "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(lines)
+
+
+def accuracy_on_hidden(truth, hidden):
+    predicted = {row["id"]: row["label"] for row in rows("predicted.csv")}
+    return np.mean([predicted[node] == truth[node] for node in hidden])
+
+
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+def test_hidden_labels_are_predicted_after_the_files_have_gone(model):
+    nodes = rows("nodes.csv")
+    truth = {row["id"]: row["department"] for row in nodes if row["department"]}
+    hidden = list(truth)[::4]
+    write(
+        "nodes.csv",
+        [nodes[0], *({**row, "department": ""}.values() if row["id"] in hidden else row.values() for row in nodes)],
+    )
+    assert "nearly unique to each row: 'title'" in run(*TRAIN, "--model", model).stderr
+    os.remove("nodes.csv")
+    os.remove("edges.csv")
+    os.rename("run", "moved")
+
+    run("predict", "moved", "--out", "predicted.csv")
+    predicted = rows("predicted.csv")
+    assert list(predicted[0]) == ["id", "label", "confidence"]
+    assert [row["id"] for row in predicted] == [row["id"] for row in nodes]
+    assert accuracy_on_hidden(truth, hidden) > 0.8
+
+
+def test_confidence_is_the_mean_probability_of_the_seeds():
+    graph = read_graph("edges.csv", "nodes.csv", "department")
+    recipe = own_graph.default_recipe(graph)
+    own_graph.train(graph, recipe, [0, 1], out="run")
+    confidences, classes = (sum(fit(graph.data, recipe, seed=seed).logits.softmax(1) for seed in (0, 1)) / 2).max(1)
+    predictions = own_graph.predict("run")
+    assert predictions.labels == [graph.classes[each] for each in classes]
+    assert predictions.confidences == pytest.approx(confidences.tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("clue", ["edges alone", "edges beside noise", "a column"])
+def test_it_learns_from_whatever_tells_the_classes_apart(clue):
+    random, count = np.random.default_rng(0), 400
+    classes, value = np.arange(count) % 2, random.normal(size=count)
+    source, target = random.integers(count, size=(2, 1600))
+    if clue == "a column":
+        value += 4 * classes
+    else:
+        target += classes[source] - classes[target]
+    shown = ["ab"[each] if node >= 100 else "" for node, each in enumerate(classes)]
+    write("nodes.csv", [("id", "value", "kind"), *zip(range(count), value, shown, strict=True)])
+    write("edges.csv", [("source", "target"), *zip(source, target, strict=True)])
+    result = run("train", *FILES, "--label", "kind", *(["--ignore", "value"] if clue == "edges alone" else []))
+    assert ("structure alone" in result.stderr) == (clue == "edges alone")
+    run("predict", "runs/own-graph-1")
+    assert accuracy_on_hidden({str(node): "ab"[each] for node, each in enumerate(classes)}, map(str, range(100))) > 0.85
+
+
+def test_formulas_stay_text_and_other_text_is_kept():
+    risky = ["=1+1", "+A1", "-A1", "@SUM(A1)", "-1+2", "'=1+1"]
+    plain = ["-5", "007", "NA", 'a "b", c', "a;=1", "a\rb", "'a", "戒"]
+    texts = risky + plain
+    own_graph.Predictions(texts, texts[::-1], [0.5] * len(texts)).write("predicted.csv")
+    expected = [f"'{text}" for text in risky] + plain
+    assert [row["id"] for row in rows("predicted.csv")] == expected
+    assert [row["label"] for row in rows("predicted.csv")] == expected[::-1]
+    assert b'"a;=1"' in Path("predicted.csv").read_bytes()
+
+
+def test_no_file_is_overwritten_or_left_half_written():
+    run(*TRAIN, "--epochs", "2")
+    assert "nodes.csv already exists" in run("predict", "run", "--out", "nodes.csv", status=1).stderr
+    assert Path("nodes.csv").read_bytes() == (EXAMPLE / "nodes.csv").read_bytes()
+    assert "already in use" in run(*TRAIN, status=1).stderr
+    with pytest.raises(ValueError, match="shorter"):
+        own_graph.Predictions(["a", "b"], ["c", "d"], [0.5]).write("predicted.csv")
+    assert not Path("predicted.csv").exists()
+
+
+def test_an_interrupted_run_resumes_only_on_the_same_graph():
+    def interrupt(seed, epoch):
+        raise KeyboardInterrupt
+
+    graph = read_graph("edges.csv", "nodes.csv", "department")
+    with pytest.raises(KeyboardInterrupt):
+        own_graph.train(graph, own_graph.default_recipe(graph), out="run", on_epoch=interrupt)
+    assert "has not finished" in run("predict", "run", status=1).stderr
+    assert "digest of the encoded graph was" in run(*TRAIN, "--resume", "--directed", status=1).stderr
+    run(*TRAIN, "--resume")
+    run("predict", "run")
+    assert len(rows("predicted.csv")) == 300
+
+
+def test_a_run_that_holds_objects_is_not_loaded():
+    run(*TRAIN, "--epochs", "2")
+    torch.save({**torch.load("run/graph.pt", weights_only=True), "note": Path("x")}, "run/graph.pt")
+    assert "graph.pt is damaged, or holds more than tensors" in run("predict", "run", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", *FILES], "missing: --label"),
+        (["train", "cora", "--directed"], "--directed is for your own files"),
+        (["train", *FILES, "--label", "kind"], "nodes.csv has no column 'kind'"),
+        ([*TRAIN, "--edges", "gone.csv"], "gone.csv"),
+        ([*TRAIN, "--recipe", "tuned"], "--recipe is for published"),
+        (["predict", "."], "is not a run's folder"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_and_leaves_no_folder(arguments, message):
+    assert message in run(*arguments, status=1).stderr.splitlines()[-1]
+    assert not {"run", "runs", "predicted.csv"} & set(os.listdir())
+
+
+@pytest.mark.slow
+def test_the_linqs_cora_files_unedited():
+    archive = Path(os.environ.get("PYG_EXT_DATA", "datasets"), "other", "cora_linqs.zip")
+    if not archive.is_file():
+        pytest.skip("needs other/cora_linqs.zip under PYG_EXT_DATA")
+    with zipfile.ZipFile(archive) as files:
+        files.extractall()
+    files = "--edges", "cora/cora.cites", "--nodes", "cora/cora.content"
+    summary = json.loads(run("train", *files, "--no-header", "--label", "-1", "--out", "run", "--json").stdout)
+    run("predict", "run", "--out", "predicted.csv")
+
+    truth = {line.split()[0]: line.split()[-1] for line in Path("cora/cora.content").read_text().splitlines()}
+    assert [row["id"] for row in rows("predicted.csv")] == list(truth)
+    is_held_out = torch.load("run/graph.pt", weights_only=True)["data"]["test_mask"]
+    accuracy = accuracy_on_hidden(truth, [node for node, held in zip(truth, is_held_out, strict=True) if held])
+    assert accuracy == pytest.approx(summary["test"][0])
+    assert accuracy >= 0.8
