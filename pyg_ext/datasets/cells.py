@@ -18,7 +18,7 @@ _NO_NUMBER = MISSING | {"none", "."}
 # By decimal mark. Thousands are grouped by the other mark, a space or an apostrophe.
 _NUMBER = {
     mark: re.compile(rf"[+-]?(([1-9]\d{{0,2}}([{other} '’]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|-?inf")
-    for mark, other in [(".", ","), (",", ".")]
+    for mark, other in {".": ",", ",": "."}.items()
 }
 _PLAIN = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".", ". '’")}
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
