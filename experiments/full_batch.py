@@ -5,6 +5,7 @@ Run it as `python -m experiments.full_batch gcn --scale 0.1`. It prints JSON, an
 
 import argparse
 import json
+import resource
 import time
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch.nn.functional as F
 import torch_geometric.nn
 from torch import Tensor
 
-from experiments.benchmark.worker import peak_resident_bytes
 from pyg_ext.datasets.synthetic import synthetic_graph
 from pyg_ext.nn import GAT, GCN
 from pyg_ext.training.devices import describe
@@ -21,6 +21,10 @@ from pyg_ext.training.devices import describe
 NODES, EDGES, FEATURES, CLASSES = 2_449_029, 123_718_280, 100, 47
 HIDDEN, HEADS = 256, 4
 CHECKED_ROWS = 1_000
+
+
+def peak_resident_bytes() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 @torch.no_grad()
