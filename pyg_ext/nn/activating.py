@@ -40,7 +40,7 @@ def between_layers(
     check_probability(dropout, "dropout")
     kind, dropout = _ACTIVATIONS[activation], dropout if training else 0.0
     if norm is not None:
-        if _fuses(x) and _is_plain(norm) and x.size(0) > 1:  # torch refuses to train on one row
+        if _fuses(x) and is_plain_batch_norm(norm) and x.size(0) > 1:  # torch refuses to train on one row
             return _with_batch_norm(x, norm, kind, dropout)
         x = norm(x)
     if _fuses(x) and (activation or dropout):
@@ -54,7 +54,7 @@ def _fuses(x: Tensor) -> bool:
     return x.is_floating_point() and (current_route() == "reference" or is_fused(x))
 
 
-def _is_plain(norm: Module) -> bool:
+def is_plain_batch_norm(norm: Module) -> bool:
     return type(norm) is BatchNorm1d and not is_watched(norm)
 
 

@@ -29,7 +29,13 @@ def graph_bytes(num_nodes: int, num_edges: int) -> int:
 
 
 def peak_floats_per_node(
-    layers: Sequence[LayerShape], *, drops_input: bool, residual: bool, kept_between: int, recompute: bool
+    layers: Sequence[LayerShape],
+    *,
+    drops_input: bool,
+    residual: bool,
+    kept_between: int,
+    shares_output: bool,
+    recompute: bool,
 ) -> int:
     """The most that is alive at once, beyond the input, in a step with a loss over all nodes.
 
@@ -38,6 +44,7 @@ def peak_floats_per_node(
         drops_input: Whether the first layer gets a copy of the input.
         residual: Whether each layer has a residual projection.
         kept_between: How many tensors backward needs between two layers, the second one's input among them.
+        shares_output: Whether one of those serves as an attention layer's copy of its output.
         recompute: Whether hidden attention layers keep only their input, and run again in backward.
     """
     kept = layers[0].inputs * drops_input
@@ -46,7 +53,10 @@ def peak_floats_per_node(
         is_last = depth == len(layers) - 1
         saved, working = _needs(layer, layer.inputs if depth else 0, residual)
         peak = max(peak, kept + working)
-        kept += saved if is_last or not (recompute and layer.heads) else 0
+        if is_last or not layer.heads:
+            kept += saved
+        elif not recompute:
+            kept += saved - layer.outputs * shares_output
         kept += layer.outputs * (_COPIES_IN_LOSS if is_last else kept_between)
     return max(peak, kept)
 

@@ -1,5 +1,6 @@
 """Whole models for node classification: the ones that `pyg-ext train` trains."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -10,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import Linear
 
 from pyg_ext import ops
-from pyg_ext.nn.activating import between_layers
+from pyg_ext.nn.activating import between_layers, is_plain_batch_norm
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gcn_conv import GCNConv
 from pyg_ext.nn.linear import is_watched, project
 from pyg_ext.nn.memory import LayerShape, available_bytes, graph_bytes, peak_floats_per_node
+from pyg_ext.ops.attention import outputs_stay
 from pyg_ext.ops.routing import Route, backend, current_route, kernels_for
 
 _SMALL_ACTIVATION = 2**22  # in values; below it, asking how much memory is left costs more than it can save
@@ -67,7 +69,8 @@ class _LayerStack(nn.Module):
     def _floats_per_node(self, on_cpu: bool, recompute: bool) -> int:
         kept_between = 1 + bool(self.norms) + (not on_cpu and self.dropout > 0)
         options = {"drops_input": self.input_dropout > 0, "residual": bool(self.residuals), "recompute": recompute}
-        return peak_floats_per_node(self._shapes(), kept_between=kept_between, **options)
+        shares_output = on_cpu and bool(self.norms) and not self.residuals
+        return peak_floats_per_node(self._shapes(), kept_between=kept_between, shares_output=shares_output, **options)
 
     def _recomputes(self, x: Tensor, edge_index: Any) -> bool:
         if self.recompute is False or not torch.is_grad_enabled():
@@ -90,20 +93,27 @@ class _LayerStack(nn.Module):
             else:
                 x = self._layer(depth, x, *graph)
             norm = self.norms[depth] if self.norms else None
-            private = norm is None and self._hides_input(depth + 1)
+            private = norm is None and self._is_private(depth + 1)
             x = between_layers(x, norm, self.activation, self.dropout, self.training, private)
         return self._layer(last, x, *graph)
 
     def _layer(self, depth: int, x: Tensor, *graph: Tensor | None) -> Tensor:
-        out = self.convs[depth](x, *graph)
+        with outputs_stay() if self._norm_keeps_output(depth) else nullcontext():
+            out = self.convs[depth](x, *graph)
         return out + project(self.residuals[depth], x) if self.residuals else out
 
     def _layer_by(self, route: Route, depth: int, x: Tensor, *graph: Tensor | None) -> Tensor:
         with backend(route):  # backward may come after the user's block has ended
             return self._layer(depth, x, *graph)
 
-    def _hides_input(self, depth: int) -> bool:
-        """Whether only our own code sees a layer's input and its gradient."""
+    def _norm_keeps_output(self, depth: int) -> bool:
+        """Whether a layer's output goes straight to a batch norm, which keeps it for backward anyway."""
+        if depth >= len(self.norms) or self.residuals or torch.compiler.is_compiling():
+            return False
+        return is_plain_batch_norm(self.norms[depth]) and self._is_private(depth)
+
+    def _is_private(self, depth: int) -> bool:
+        """Whether only our own code sees a layer's input, its output and their gradients."""
         conv = self.convs[depth]
         return type(conv) in (GCNConv, GATConv) and not any(map(is_watched, (*conv.modules(), *self.residuals)))
 

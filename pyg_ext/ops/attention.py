@@ -1,6 +1,8 @@
 """The softmax-and-sum that GAT, GATv2 and pointer attention share. They differ only in the score."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,23 @@ from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.dropping import draw_seed
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.structures import Structure
+
+
+class _Promise(threading.local):
+    outputs_stay = False
+
+
+_promise = _Promise()
+
+
+@contextmanager
+def outputs_stay() -> Iterator[None]:
+    """Promises that nobody writes into the outputs of this block's attention. Backward then needs no copy of them."""
+    previous, _promise.outputs_stay = _promise.outputs_stay, True
+    try:
+        yield
+    finally:
+        _promise.outputs_stay = previous
 
 
 def softmax_and_sum(
@@ -31,7 +50,8 @@ def softmax_and_sum(
     are their dot products with `value`. That saves a tensor and a pass over it in backward.
     """
     kind = _ScoredAttention if score_from_value else _Attention
-    operation = kind(score.form, float(score.factor), float(dropout), with_weights)
+    keeps_output = not torch.compiler.is_compiling() and _promise.outputs_stay and value.is_cpu and not with_weights
+    operation = kind(score.form, float(score.factor), float(dropout), with_weights, keeps_output)
     seed = draw_seed(value.device) if dropout > 0 else None
     _, _, source, target, edge, vector = score
     by_head = value.shape[1:]
@@ -55,6 +75,7 @@ class _Attention(Operation):
     factor: float
     dropout: float
     with_weights: bool
+    keeps_output: bool
 
     def _unpack(self, inputs: Sequence[Any]) -> tuple[Tensor, Score, Tensor | None, Dropout | None]:
         value, source, target, edge, vector, bias, seed = inputs
@@ -70,20 +91,21 @@ class _Attention(Operation):
         self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
     ) -> tuple[tuple[Tensor, ...], Tensors]:
         value, score, bias, dropout = self._unpack(inputs)
+        copies = for_backward and not self.keeps_output
         output, unbiased, stats, weights = kernels.attention(
-            graph, score, value, bias, dropout, for_backward=for_backward, with_weights=self.with_weights
+            graph, score, value, bias, dropout, for_backward=copies, with_weights=self.with_weights
         )
         if weights is None:
-            return (output,), (unbiased, stats, None)
+            return (output,), (output if self.keeps_output else unbiased, stats, None)
         return (output, weights), (unbiased, stats, weights.clone() if for_backward else None)
 
     def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
-        return (5,)
+        return () if self.keeps_output else (5,)
 
     def backward(
         self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
     ) -> Tensors:
-        value, score, _, dropout = self._unpack(inputs)
+        value, score, bias, dropout = self._unpack(inputs)
         unbiased, stats, weights = saved
         grad = torch.zeros_like(unbiased) if grads[0] is None else grads[0]
         grad_weights = grads[1] if self.with_weights else None
@@ -91,6 +113,8 @@ class _Attention(Operation):
         if grad_weights is not None:
             products = weights.to(stats.dtype) * grad_weights
             weights_term = kernels.aggregate(graph.by_target.over_edges(), Message(products))
+        elif self.keeps_output and bias is not None:  # `unbiased` holds the bias after all: take its part back out
+            (weights_term,) = kernels.node_scores(grad, (-bias,))
         gradients = kernels.attention_backward(
             graph,
             score,

@@ -28,6 +28,7 @@ for kind, options in [
     (GCN, {}),
     (GCN, {"batch_norm": True, "residual": True, "input_dropout": 0.1}),
     (GAT, {"heads": 3, "recompute": False}),
+    (GAT, {"heads": 3, "recompute": False, "batch_norm": True}),
     (GAT, {"heads": 3, "recompute": True}),
     (GAT, {"heads": 3, "recompute": True, "batch_norm": True}),
 ]:
@@ -40,7 +41,7 @@ for kind, options in [
 def test_step_bytes_is_what_a_step_takes(monkeypatch, pytestconfig):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
     done = subprocess.run([sys.executable, "-c", MEASURE], cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert [float(ratio) for ratio in done.stdout.split()] == pytest.approx([1] * 5, abs=0.07), done.stderr
+    assert [float(ratio) for ratio in done.stdout.split()] == pytest.approx([1] * 6, abs=0.07), done.stderr
 
 
 def test_a_containers_limit_counts_but_its_cached_files_do_not(monkeypatch, tmp_path):

@@ -76,6 +76,8 @@ def by_hand(model, x, activation):
 def test_batch_norm_and_residual_are_torchs(kind, activation, batch_norm, residual):
     ours = kind(FEATURES, 7, 3, 7, batch_norm=batch_norm, residual=residual)
     assert (len(ours.norms), len(ours.residuals)) == (2 * batch_norm, 3 * residual)
+    for conv in ours.convs:
+        torch.nn.init.normal_(conv.bias)
     plain, x = copy.deepcopy(ours), torch.randn(NUM_NODES, FEATURES)
     for training in (True, False):
         with backend("fused"):
@@ -83,6 +85,21 @@ def test_batch_norm_and_residual_are_torchs(kind, activation, batch_norm, residu
         with backend("messages"):
             expected = with_gradients(by_hand(plain.train(training), x, activation), plain.parameters())
         assert_agree([*actual, *ours.buffers()], [*expected, *plain.buffers()])
+
+
+def test_a_hook_may_write_into_a_layers_output():
+    plain, x = GAT(FEATURES, 7, 2, 7, batch_norm=True), torch.randn(NUM_NODES, FEATURES)
+    hooked = copy.deepcopy(plain)
+    hooked.convs[0].register_forward_hook(lambda _, __, out: out.add_(1))  # which the norm takes out again
+    assert_agree(*(with_gradients(model(x, EDGES), model.parameters()) for model in (hooked, plain)))
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.parametrize("kind", [GCN, GAT])
+def test_compiles_whole(kind, batch_norm):
+    model, x = kind(FEATURES, 7, 2, 7, batch_norm=batch_norm), torch.randn(NUM_NODES, FEATURES)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_agree(*(with_gradients(call(x, EDGES), model.parameters()) for call in (compiled, model)))
 
 
 def test_a_hook_gets_the_gradient_of_its_layers_input_unchanged():
@@ -98,7 +115,12 @@ def test_recomputing_changes_no_bit(batch_norm, route):
     x, results = torch.randn(NUM_NODES, FEATURES), []
     for recompute in (False, True):
         torch.manual_seed(0)
-        options = {"attention_dropout": 0.3, "batch_norm": batch_norm, "residual": True, "recompute": recompute}
+        options = {
+            "attention_dropout": 0.3,
+            "batch_norm": batch_norm,
+            "residual": not batch_norm,
+            "recompute": recompute,
+        }
         model = GAT(FEATURES, 7, 3, 7, 0.5, **options)
         with backend(route):
             out = model(x, EDGES)
