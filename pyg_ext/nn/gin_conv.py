@@ -4,8 +4,7 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, Size
 
-from pyg_ext.nn.layer import as_dense, as_pair
-from pyg_ext.nn.linear import project
+from pyg_ext.nn.layer import as_pair
 from pyg_ext.nn.summing import SummingLayer
 
 
@@ -15,7 +14,4 @@ class GINConv(SummingLayer, pyg.GINConv):
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         """Takes `x [..., N, F]`, or a pair."""
-        return project(self.nn, self._neighbors(as_pair(x), edge_index, size, None, self._own_term))
-
-    def _own_term(self, x: Tensor) -> Tensor:
-        return (1 + self.eps) * as_dense(x)
+        return self._neighbors(as_pair(x), edge_index, size, self.nn, 1 + self.eps)

@@ -14,6 +14,7 @@ from pyg_ext.nn.linear import movable_weight, project
 from pyg_ext.ops.aggregation import checked_edge_weight, sum_messages
 from pyg_ext.ops.normalization import degree_power
 from pyg_ext.ops.projection import linear
+from pyg_ext.ops.rooted import is_large, rooted_sum, suits_rooted_sum
 from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
 from pyg_ext.ops.tiny import is_tiny, tiny_sum
@@ -31,6 +32,7 @@ class SummingLayer(Layer):
     ) -> Tensor:
         """`lin` of each target's aggregated neighbours, plus `root` of its own features, on either route.
 
+        If `root` is a tensor, it is the factor by which those features join the neighbours, before `lin`.
         A layer whose `message` takes `edge_weight` passes it in `weights`.
         """
         source, target = x
@@ -48,22 +50,29 @@ class SummingLayer(Layer):
 
         fuses = self._fuses(self._obstacle_to_summing(source, adjacency))
         matrix = movable_weight(lin, source) if fuses and dtype == source.dtype else None
-        if not fuses or (lin is not None and matrix is None):
-            message = Message(source, weight)
-            out = self._sum(edges, message, dtype) if fuses else self._propagate_pair(x, adjacency, dtype, weights)
-            out = out if lin is None else project(lin, out)
-            return out if own is None else out + project(root, own)
+        message = Message(source, weight)
+        if matrix is not None and own is source and is_large(source):
+            root_weight = root if isinstance(root, Tensor) else _weight_without_bias(root, source)
+            if root_weight is not None and suits_rooted_sum(message, matrix, root_weight):
+                scale = degree_power(edges, -1, source) if self._averages() else None
+                return rooted_sum(edges, message._replace(row_scale=scale), matrix, lin.bias, root_weight)
+        if matrix is not None and not isinstance(root, Tensor):
+            own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+            out = self._projected_sum(edges, message, matrix, lin.bias)
+            return out if own is None else _add_into(out, own)
 
-        own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
-        if matrix is None:
-            out = self._sum(edges, Message(source, weight), dtype)
-        elif source.layout != torch.strided or (
-            matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
-        ):
-            out = self._sum(edges, Message(linear(source, matrix), weight), dtype, lin.bias)
-        else:
-            out = linear(self._sum(edges, Message(source, weight), dtype), matrix, lin.bias)
-        return out if own is None else _add_into(out, own)
+        out = self._sum(edges, message, dtype) if fuses else self._propagate_pair(x, adjacency, dtype, weights)
+        if isinstance(root, Tensor):
+            return project(lin, out if own is None else out.addcmul(as_dense(own), root))
+        out = project(lin, out)
+        return out if own is None else out + project(root, own)
+
+    def _projected_sum(self, edges: Edges, message: Message, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        """Sums on the narrower side of the projection."""
+        x = message.x
+        if x.layout != torch.strided or (matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets):
+            return self._sum(edges, Message(linear(x, matrix), message.weight), x.dtype, bias)
+        return linear(self._sum(edges, message, x.dtype), matrix, bias)
 
     def _count_nodes(self, x: Tensor) -> int:
         if x.dim() < 2 and self.node_dim == -2:
@@ -117,6 +126,11 @@ class SummingLayer(Layer):
         out = sum_messages(edges, Message(by_node.flatten(1), weight, source_scale, target_scale))
         out = out.unflatten(1, by_node.shape[1:]).movedim(0, -2).contiguous()
         return cast(out if bias is None else out + bias, dtype)
+
+
+def _weight_without_bias(module: Any, x: Tensor) -> Tensor | None:
+    weight = movable_weight(module, x)
+    return weight if weight is not None and module.bias is None else None
 
 
 def _add_into(fresh: Tensor, other: Tensor) -> Tensor:

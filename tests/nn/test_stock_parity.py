@@ -11,6 +11,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 import pyg_ext
+from pyg_ext.ops import rooted
 from tests.nn.twins import (
     ATTENTION,
     EDGES,
@@ -62,7 +63,8 @@ def test_any_graph_shape_and_options(device, name, data):
     if sources == targets and draw(flag):
         options["flow"] = "target_to_source"
     width = draw(st.sampled_from(WIDTHS[1:]))
-    out = draw(st.sampled_from(HEAD_SHAPES if name in ATTENTION else WIDTHS[1:]))
+    # Each option of attention compiles for each shape. The dense algebra's tests cover the other shapes.
+    out = draw(st.sampled_from(HEAD_SHAPES[:2] if name in ATTENTION else WIDTHS[1:]))
     has_two_widths = name in (*ATTENTION, "SAGEConv", "GraphConv") and draw(flag)
     ours, stock = twins(name, (width, width) if has_two_widths else width, out, **options)
 
@@ -329,6 +331,24 @@ def test_gat_without_edge_dim_ignores_edge_features():
 @pytest.mark.parametrize("name", ATTENTION)
 def test_edge_features_as_a_vector(name):
     assert_same(*twins(name, edge_dim=1), *sample(), torch.rand(EDGES, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SAGEConv", {}), ("SAGEConv", {"bias": False}), ("GraphConv", {}), ("GINConv", {"eps": 0.3, "train_eps": True})],
+)
+@pytest.mark.parametrize("learns_x", [True, False])
+def test_large_square_layers_work_in_place(monkeypatch, name, options, learns_x):
+    calls, project = [], rooted._project_in_place
+    monkeypatch.setattr(rooted, "_MIN_VALUES", 0)
+    monkeypatch.setattr(rooted, "_BLOCK_VALUES", 5 * WIDTH)
+    monkeypatch.setattr(rooted, "_project_in_place", lambda *args: calls.append(project(*args)))
+    layers, (x, edge_index) = twins(name, WIDTH, WIDTH, **options), sample()
+    args = (x.requires_grad_(learns_x), edge_index, *([torch.rand(EDGES)] if name == "GraphConv" else []))
+    assert_same(*layers, *args, routes=["fused", "reference"])
+    assert len(calls) == 1 + learns_x
+    with torch.no_grad():
+        assert_agree(*(layer(*args) for layer in layers))
 
 
 @every_layer
