@@ -64,10 +64,12 @@ def test_any_shape(device, shape):
 def test_rows_that_are_merged_in_several_rounds(device, dtype):
     pieces = routing.load_kernels("cuda").pieces
     with mock.patch.multiple(pieces, MIN_LENGTH=2, MAX_LENGTH=2), poisoned_memory():
-        rows = edges_of(GRAPH, False, device).graph(routing.load_kernels("cuda")).by_target
-        graph = GRAPH[0].clone(), 9, 7
+        graph = GRAPH[0].clone(), 9, 7  # not yet cached
+        rows = edges_of(graph, False, device).graph(routing.load_kernels("cuda")).by_target
         assert pieces.plan_of(rows).merge.merge is not None
-        check_everything(graph, SMALL_SHAPE, device, dtype, (ALL, NONE, [True] * 4 + [False]))
+        # Without returned weights, the additive form takes its shorter backward.
+        options = {torch.float32: NONE, torch.float64: ALL, torch.float16: [True] * 4 + [False]}[dtype]
+        check_everything(graph, SMALL_SHAPE, device, dtype, [options])
 
 
 def test_nothing_to_do(device):

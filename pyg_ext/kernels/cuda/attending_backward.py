@@ -1,49 +1,27 @@
-"""Attention's gradients: a pass over the targets, then one over the sources. Both recompute the weights."""
+"""Attention's gradients: a pass over the targets, then one over the sources."""
 
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from pyg_ext.graph import Graph
+from pyg_ext.kernels.cuda import recomputing
 from pyg_ext.kernels.cuda.aggregation import merge_sums, new_by_edge, partial_sums
-from pyg_ext.kernels.cuda.dropping import dropout_arguments, dropout_factors
+from pyg_ext.kernels.cuda.dropping import dropout_arguments
 from pyg_ext.kernels.cuda.forms import (
-    ADDITIVE,
-    DOT,
-    GATV2,
     Operands,
-    leaky,
-    operand_lanes,
     operands_of,
-    read_source,
-    score_edge,
     tiles_for,
 )
 from pyg_ext.kernels.cuda.launching import dense, launch
-from pyg_ext.kernels.cuda.pieces import look_up, plan_of, take_pieces, write_sums
-from pyg_ext.kernels.cuda.softmax import read_statistics
+from pyg_ext.kernels.cuda.pieces import plan_of
+from pyg_ext.kernels.cuda.recomputing import Known
 from pyg_ext.kernels.cuda.structure import row_of_each_id
 from pyg_ext.kernels.cuda.tiles import (
-    Tile,
     Tuning,
-    column_lanes,
-    full_lanes,
-    head_lanes,
     over_columns,
     over_heads,
-    own_steps,
-    place,
-    read,
-    read_vector,
-    sum_channels,
-    sum_steps,
-    take_rows,
-    write,
-    write_sum_of_rows,
-    zeros_by_step,
 )
 from pyg_ext.kernels.interface import AttentionGradients, Dropout, Form, Score
 
@@ -60,16 +38,15 @@ BY_SOURCE = {
 BY_ELEMENT = Tuning(warps=4, chunks=1, steps=2, row_bytes=512)
 
 
-class _Known(NamedTuple):
-    """What forward left, and what the loss sent back."""
+class _Call(NamedTuple):
+    """The arguments that both passes take."""
 
-    unbiased: tl.tensor
-    stats: tl.tensor
-    grad: tl.tensor
-    grad_weights: tl.tensor
-    weights_term: tl.tensor
-    # The first pass fills this for the second, [targets, H, 4]: shift, centre, inverse sum, additive target score.
-    records: tl.tensor
+    given: Operands
+    known: Known
+    factor: float
+    seed: Tensor | None
+    threshold: int
+    scale: float
 
 
 def attention_backward(
@@ -87,13 +64,13 @@ def attention_backward(
 ) -> AttentionGradients:
     given, form = operands_of(score, value), score.form
     records = None if form == Form.DOT else stats.new_empty((stats.size(0), stats.size(2), 4))
-    known = _Known(dense(unbiased), dense(stats), dense(grad), dense(grad_weights), dense(weights_term), records)
-    shared = given, known, score.factor, *dropout_arguments(dropout)
+    known = Known(dense(unbiased), dense(stats), dense(grad), dense(grad_weights), dense(weights_term), records)
+    call = _Call(given, known, score.factor, *dropout_arguments(dropout))
     grad_target, grad_vector = torch.empty_like(given.target), None
 
     if form == Form.DOT:
         weights, grad_scores = (stats.new_empty((graph.num_edge_ids, stats.size(2))) for _ in range(2))
-        _pass_over_targets(graph, score, shared, grad_target, weights, grad_scores)
+        _pass_over_targets(graph, score, call, grad_target, weights, grad_scores)
         grad_value = _mixed_heads(graph, weights, known.grad, 1.0, given.value)
         grad_key = _mixed_heads(graph, grad_scores, given.target, score.factor, given.source)
         return AttentionGradients(grad_value, grad_key, grad_target, grad_scores if with_edge else None, None)
@@ -101,7 +78,7 @@ def attention_backward(
     if form == Form.ADDITIVE and grad_weights is None:
         targets, tiling = stats.size(0), over_heads(FROM_TANGENTS, *value.shape[1:], value.element_size())
         launch(
-            _from_tangents,
+            recomputing.from_tangents,
             tiling.sweeps(targets) * tiling.blocks,
             tiling.warps,
             grad_target,
@@ -111,30 +88,30 @@ def attention_backward(
             tiling.tile,
         )
     else:
-        grad_vector = _pass_over_targets(graph, score, shared, grad_target, None, None)
+        grad_vector = _pass_over_targets(graph, score, call, grad_target, None, None)
     grad_edge = new_by_edge(graph, given.edge, given.edge.shape[1:], given.edge.dtype) if with_edge else None
-    grad_value, grad_source = _pass_over_sources(graph, score, shared, grad_edge)
+    grad_value, grad_source = _pass_over_sources(graph, score, call, grad_edge)
     return AttentionGradients(grad_value, grad_source, grad_target, grad_edge, grad_vector)
 
 
 def _pass_over_targets(
-    graph: Graph, score: Score, shared: tuple, grad_target: Tensor, weights: Tensor | None, grad_scores: Tensor | None
+    graph: Graph, score: Score, call: _Call, grad_target: Tensor, weights: Tensor | None, grad_scores: Tensor | None
 ) -> Tensor | None:
     """Fills its last three arguments, and gives the gradient of GATv2's vector."""
-    rows, stats = graph.by_target, shared[1].stats
+    rows, stats = graph.by_target, call.known.stats
     plan = plan_of(rows)
-    tiling, tile, key_tile = tiles_for(BY_TARGET[score.form], score, shared[0].value)
+    tiling, tile, key_tile = tiles_for(BY_TARGET[score.form], score, call.given.value)
     partial = partial_sums(plan, grad_target, stats.dtype)
     shares = tiling.tiles(plan.num_pieces)
     vector_sums = None if score.vector is None else stats.new_empty((shares, *score.vector.shape))
     launch(
-        _by_target,
+        recomputing.by_target,
         shares * tiling.blocks,
         tiling.warps,
         *plan.arguments(),
         rows.neighbor,
         rows.edge,
-        *shared,
+        *call,
         grad_target,
         partial,
         vector_sums,
@@ -149,9 +126,9 @@ def _pass_over_targets(
 
 
 def _pass_over_sources(
-    graph: Graph, score: Score, shared: tuple, grad_edge: Tensor | None
+    graph: Graph, score: Score, call: _Call, grad_edge: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    rows, given, dtype = graph.by_source, shared[0], shared[1].stats.dtype
+    rows, given, dtype = graph.by_source, call.given, call.known.stats.dtype
     assert rows is not None
     plan = plan_of(rows)
     tiling, tile, _ = tiles_for(BY_SOURCE[score.form], score, given.value)
@@ -160,13 +137,13 @@ def _pass_over_sources(
     partial_value = partial_sums(plan, grad_value, dtype)
     partial_source = None if grad_source is None else partial_sums(plan, grad_source, dtype)
     launch(
-        _by_source,
+        recomputing.by_source,
         tiling.tiles(plan.num_pieces) * tiling.blocks,
         tiling.warps,
         *plan.arguments(),
         rows.neighbor,
         rows.edge,
-        *shared,
+        *call,
         grad_value,
         partial_value,
         grad_source,
@@ -186,210 +163,5 @@ def _mixed_heads(graph: Graph, shares: Tensor, by_segment: Tensor, factor: float
     out, (count, heads) = torch.empty_like(like), shares.shape
     tiling = over_columns(BY_ELEMENT, out.size(1), out.element_size())
     arguments = row_of_each_id(graph.by_target, count), count, heads, shares, by_segment, factor, out, tiling.tile
-    launch(_mix_heads, tiling.sweeps(count) * tiling.blocks, tiling.warps, *arguments)
+    launch(recomputing.mix_heads, tiling.sweeps(count) * tiling.blocks, tiling.warps, *arguments)
     return out
-
-
-@triton.jit
-def _target_terms(
-    known: _Known, target: tl.tensor, row: tl.tensor, live: tl.tensor, tile: Tile, block: tl.tensor
-) -> tl.tuple:
-    """A target's `grad`, statistics and centre: the mean of its weights' gradients, which softmax takes off each."""
-    dtype: tl.constexpr = known.stats.dtype.element_ty
-    full, per_head = full_lanes(tile, block), head_lanes(tile, block)
-    grad = read(known.grad, row, live, full, dtype)
-    shift, inverse = read_statistics(known.stats, row, live, per_head)
-    centre = sum_channels(grad * read(known.unbiased, row, live, full, dtype), tile)
-    if known.weights_term is not None:
-        centre += read(known.weights_term, row, live, per_head, dtype)
-    if known.records is not None:
-        # All pieces of a row write the same bits here.
-        record = tl.join(tl.join(shift, inverse), tl.join(centre, centre if target is None else target))
-        write(
-            known.records,
-            row,
-            live,
-            _record_lanes(per_head),
-            tl.reshape(record, (shift.shape[0], shift.shape[1], 1, 4)),
-        )
-    return grad, shift, inverse, centre
-
-
-@triton.jit
-def _record_lanes(per_head: tl.tuple) -> tl.tuple:
-    return 4 * per_head[0], 4 * per_head[1] + tl.arange(0, 4)[None, None, None, :], per_head[2]
-
-
-@triton.jit
-def _read_records(records: tl.tensor, row: tl.tensor, live: tl.tensor, per_head: tl.tuple) -> tl.tuple:
-    record = read(records, row, live, _record_lanes(per_head), records.dtype.element_ty)
-    statistics, rest = tl.split(tl.reshape(record, (record.shape[0], record.shape[1], 1, 1, 2, 2)))
-    shift, inverse = tl.split(statistics)
-    centre, target = tl.split(rest)
-    return shift, inverse, centre, target
-
-
-@triton.jit
-def _edge_terms(
-    known: _Known,
-    terms: tl.tuple,
-    dropout: tl.tuple,
-    score: tl.tensor,
-    value: tl.tensor,
-    edge: tl.tensor,
-    live: tl.tensor,
-    per_head: tl.tuple,
-    tile: Tile,
-) -> tl.tuple:
-    """An edge's weight after dropout, and the gradient of its score."""
-    grad, shift, inverse, centre = terms
-    # Rounding must not lift a recomputed score above the maximum. A NaN survives in `inverse`.
-    weight = tl.exp(tl.minimum(score - shift, 0.0)) * inverse
-    grad_weight = sum_channels(grad * value, tile)
-    if known.grad_weights is not None:
-        grad_weight += read(known.grad_weights, edge, live, per_head, score.dtype)
-    dropped = weight
-    if dropout[0] is not None:
-        dropped *= dropout_factors(dropout[0], dropout[1], dropout[2], edge, per_head[1], score.dtype)
-    return dropped, tl.where(live, dropped * grad_weight - weight * centre, 0.0)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _from_tangents(grad_target: tl.tensor, count: tl.int64, given: Operands, known: _Known, tile: Tile) -> None:
-    dtype: tl.constexpr = known.stats.dtype.element_ty
-    row, block = take_rows(count, tile)
-    live, per_head = row < count, head_lanes(tile, block)
-    tangents = read(known.unbiased, count + row, live, full_lanes(tile, block), dtype)
-    grad = _target_terms(known, read(given.target, row, live, per_head, dtype), row, live, tile, block)[0]
-    write(grad_target, row, live, per_head, sum_channels(grad * tangents, tile))
-
-
-@triton.jit(do_not_specialize=["count", "longest", "threshold"])
-def _by_target(
-    table: tl.tensor,
-    count: tl.int64,
-    longest: tl.int32,
-    neighbors: tl.tensor,
-    edges: tl.tensor,
-    given: Operands,
-    known: _Known,
-    factor: tl.float64,
-    seed: tl.tensor,
-    threshold: tl.int32,
-    scale: tl.float64,
-    grad_target: tl.tensor,
-    partial: tl.tensor,
-    vector_sums: tl.tensor,
-    weights: tl.tensor,
-    grad_scores: tl.tensor,
-    tile: Tile,
-    key_tile: Tile,
-    FORM: tl.constexpr,
-) -> None:
-    dtype: tl.constexpr = known.stats.dtype.element_ty
-    factor = tl.full((), factor, dtype)
-    pieces, block = take_pieces(table, count, longest, tile)
-    lanes, per_head = operand_lanes(tile, key_tile, block, FORM), head_lanes(tile, block)
-    target = read(given.target, pieces.row, pieces.length > 0, lanes.target, dtype)
-    terms = _target_terms(known, target if FORM == ADDITIVE else None, pieces.row, pieces.live, tile, block)
-    sums, by_vector = tl.zeros_like(target), tl.zeros_like(target)
-    upcoming = look_up(neighbors, pieces, own_steps(tile))
-    for first in range(0, pieces.longest, tile.STEPS):
-        step = first + own_steps(tile)
-        neighbor, upcoming = upcoming, look_up(neighbors, pieces, step + tile.STEPS)
-        live, edge = step < pieces.length, look_up(edges, pieces, step)
-        value, source = read_source(given, lanes, neighbor, live, dtype, FORM)
-        score, joined = score_edge(given, lanes, source, target, edge, live, factor, tile, FORM)
-        weight, grad_score = _edge_terms(
-            known, terms, (seed, threshold, scale), score, value, edge, live, per_head, tile
-        )
-        if FORM == DOT:
-            sums += sum_steps(grad_score * source)
-            write(weights, edge, live, per_head, weight)
-            write(grad_scores, edge, live, per_head, grad_score)
-        else:
-            grad_joined = leaky(grad_score, joined, factor)
-            sums += sum_steps(grad_joined)
-            by_vector += sum_steps(grad_joined * joined)
-    if FORM == DOT:
-        sums *= factor
-    if FORM == GATV2:
-        sums *= read_vector(given.vector, lanes.vector, dtype)
-        write_sum_of_rows(vector_sums, place(count, tile.ROWS)[0], lanes.vector, by_vector, tile)
-    write_sums(grad_target, partial, pieces, lanes.target, sums)
-
-
-@triton.jit(do_not_specialize=["count", "longest", "threshold"])
-def _by_source(
-    table: tl.tensor,
-    count: tl.int64,
-    longest: tl.int32,
-    neighbors: tl.tensor,
-    edges: tl.tensor,
-    given: Operands,
-    known: _Known,
-    factor: tl.float64,
-    seed: tl.tensor,
-    threshold: tl.int32,
-    scale: tl.float64,
-    grad_value: tl.tensor,
-    partial_value: tl.tensor,
-    grad_source: tl.tensor,
-    partial_source: tl.tensor,
-    grad_edge: tl.tensor,
-    tile: Tile,
-    FORM: tl.constexpr,
-) -> None:
-    dtype: tl.constexpr = known.stats.dtype.element_ty
-    factor = tl.full((), factor, dtype)
-    pieces, block = take_pieces(table, count, longest, tile)
-    lanes, per_head = operand_lanes(tile, None, block, FORM), head_lanes(tile, block)
-    value, source = read_source(given, lanes, pieces.row, pieces.live, dtype, FORM)
-    value_sums, source_sums = tl.zeros_like(value), tl.zeros_like(source)
-    upcoming = look_up(neighbors, pieces, own_steps(tile))
-    for first in range(0, pieces.longest, tile.STEPS):
-        step = first + own_steps(tile)
-        row, upcoming = upcoming, look_up(neighbors, pieces, step + tile.STEPS)
-        live, edge = step < pieces.length, look_up(edges, pieces, step)
-        grad = read(known.grad, row, live, lanes.value, dtype)
-        shift, inverse, centre, target = _read_records(known.records, row, live, per_head)
-        terms = grad, shift, inverse, centre
-        if FORM == GATV2:
-            target = read(given.target, row, live, lanes.target, dtype)
-        score, joined = score_edge(given, lanes, source, target, edge, live, factor, tile, FORM)
-        weight, grad_score = _edge_terms(
-            known, terms, (seed, threshold, scale), score, value, edge, live, per_head, tile
-        )
-        grad_joined = leaky(grad_score, joined, factor)
-        value_sums += sum_steps(weight * grad)
-        if FORM == ADDITIVE:
-            source_sums += sum_steps(grad_joined)
-        else:
-            grad_joined *= read_vector(given.vector, lanes.vector, dtype)
-            value_sums += sum_steps(grad_joined)
-        if grad_edge is not None:
-            write(grad_edge, edge, live, lanes.edge, grad_joined)
-    write_sums(grad_value, partial_value, pieces, lanes.value, value_sums)
-    if FORM == ADDITIVE:
-        write_sums(grad_source, partial_source, pieces, per_head, source_sums)
-
-
-@triton.jit(do_not_specialize=["count", "heads"])
-def _mix_heads(
-    row_of: tl.tensor,
-    count: tl.int64,
-    heads: tl.int32,
-    shares: tl.tensor,
-    by_segment: tl.tensor,
-    factor: tl.float64,
-    out: tl.tensor,
-    tile: Tile,
-) -> None:
-    dtype: tl.constexpr = shares.dtype.element_ty
-    element, block = take_rows(count, tile)
-    lanes, live = column_lanes(tile, block), element < count
-    first = tl.load(row_of + element, live, 0).to(tl.int64) * heads
-    sums = zeros_by_step(tile, dtype)
-    for head in range(heads):
-        sums += tl.load(shares + element * heads + head, live, 0.0) * read(by_segment, first + head, live, lanes, dtype)
-    write(out, element, live, lanes, sums * tl.full((), factor, dtype))

@@ -80,10 +80,9 @@ def with_channels(tile: Tile, channels: int) -> Tile:
 
 def _tiling(tuning: Tuning, heads: int, channels: int, block: int, itemsize: int) -> Tiling:
     align = _alignment(channels, _LOAD_BYTES // itemsize)
-    # Narrow chunks come in greater numbers, but neighbouring threads still read a run of eight.
-    group = max(
-        block // max(tuning.chunks * align, tuning.chunks * 4), min(block // align, 8 // align if align < 4 else 1)
-    )
+    # Narrow chunks come in greater numbers, as long as neighbouring threads still read a run of eight channels.
+    group = block // (tuning.chunks * max(align, 4))
+    group = max(group, min(block, 8) // align if align < 4 else 1)
     if group > _WARP:  # sums over channels are cheap only inside one warp
         group = min(max(block // _MAX_PER_THREAD, _WARP), _MAX_THREADS)
     threads = max(tuning.warps * _WARP, group)
