@@ -12,6 +12,8 @@ from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import head_sums, where
 from pyg_ext.kernels.interface import Message
 
+_CACHED_BYTES = 4 << 20  # features up to this size stay in the cache, where a prefetch only takes a load's place
+
 
 @record
 class _Message(NamedTuple):
@@ -42,19 +44,21 @@ def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor
     dtype, width = message.x.dtype, message.x.size(1)
     tiles, plan = tiling(dtype, 1, width), plan_rows(rows, width)
     out = plan.result(dtype, width)
-    _aggregate(plan.rows.parts, plan.rows, _described(message, tiles), tiles.full(bias), tiles.full(out))
+    is_far = message.x.nbytes > _CACHED_BYTES
+    _aggregate(plan.rows.parts, plan.rows, _described(message, tiles), is_far, tiles.full(bias), tiles.full(out))
     return plan.summed(out)
 
 
 @kernel
-def _aggregate(part: int, rows: Rows, message: _Message, bias: Any, out: Any) -> None:
+def _aggregate(part: int, rows: Rows, message: _Message, is_far: bool, bias: Any, out: Any) -> None:
     for row in rows.of_part(part):
         start, stop, slot = rows.piece(part, row)
         for c in out.channels:
             total = out.zeros
             for entry in range(start, stop):
                 upcoming = rows.upcoming(entry)
-                prefetch(message.x, (rows.neighbor.at(upcoming), 0, c))
+                if is_far:
+                    prefetch(message.x, (rows.neighbor.at(upcoming), 0, c))
                 if message.weight.given:
                     prefetch(message.weight, rows.edge.at(upcoming))
                 neighbor, edge = rows.neighbor.at(entry), rows.edge.at(entry)
