@@ -5,7 +5,7 @@ With `rising` the edges where `leaky_relu` has slope 1, that gradient is the dot
 
     tangent = (1 - slope) * (Σ_rising dropped_weight * value - output * Σ_rising weight)
 
-and `Attended.unbiased` holds these tangents after the outputs: it is `[2 * targets, H, C]`.
+and `Attended.unbiased` holds each target's output, then its tangent: it is `[2 * targets, H, C]`.
 """
 
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class _Results(NamedTuple):
     output: tl.tensor
     bias: tl.tensor
     unbiased: tl.tensor
-    tangents: tl.tensor
+    paired: tl.tensor  # in its place: outputs and tangents in turn
     stats: tl.tensor
 
 
@@ -85,10 +85,11 @@ def attention(
     with_tangents = for_backward and score.form == Form.ADDITIVE
     output = value.new_empty((targets, heads, channels))
     unbiased = value.new_empty(((1 + with_tangents) * targets, heads, channels)) if for_backward else None
-    tangents = unbiased[targets:] if unbiased is not None and with_tangents else None
     stats = value.new_empty((targets, 2, heads), dtype=dtype)
     scores = value.new_empty((graph.num_edge_ids, heads), dtype=dtype) if with_weights else None
-    results = _Results(output, dense(bias), unbiased, tangents, stats)
+    results = _Results(
+        output, dense(bias), None if with_tangents else unbiased, unbiased if with_tangents else None, stats
+    )
 
     plan = plan_of(rows)
     slots = _new_slots(plan, results)
@@ -120,7 +121,7 @@ def attention(
 
 
 def _new_slots(plan: Plan, results: _Results) -> _Slots:
-    stats, rising = results.stats, results.tangents is not None
+    stats, rising = results.stats, results.paired is not None
     if plan.num_slots == 0:  # nothing is written, so any tensor of the right dtype will do
         return _Slots(stats, stats, stats if rising else None, stats if rising else None)
     count, (_, heads, channels) = plan.num_slots, results.output.shape
@@ -178,7 +179,7 @@ def _attend(
             dropped *= dropout_factors(seed, threshold, scale, edge, per_head[1], dtype)
         total = total * fade + sum_steps(weight)
         sums = sums * fade + sum_steps(dropped * value)
-        if results.tangents is not None:
+        if results.paired is not None:
             rising_total = rising_total * fade + sum_steps(tl.where(joined > 0, weight, 0.0))
             rising_sums = rising_sums * fade + sum_steps(tl.where(joined > 0, dropped, 0.0) * value)
     _finish(_Running(greatest, total, sums, rising_total, rising_sums), factor, results, slots, pieces, tile, block)
@@ -206,7 +207,7 @@ def _merge(
         greatest, fade, weight = advance(greatest, tl.where(live, score, float("-inf")))
         total = total * fade + sum_steps(weight * mass)
         sums = sums * fade + sum_steps(weight * read(filled.sums, slot, live, full, dtype))
-        if results.tangents is not None:
+        if results.paired is not None:
             rising_total = rising_total * fade + sum_steps(
                 weight * read(filled.rising_total, slot, live, per_head, dtype)
             )
@@ -226,9 +227,10 @@ def _finish(
     write(slots.sums, pieces.slot, part, full, running.sums)
     if results.unbiased is not None:
         write(results.unbiased, pieces.row, whole, full, output)
-    if results.tangents is not None:
+    if results.paired is not None:
         tangents = (1 - factor) * inverse * (running.rising_sums - running.rising_total * output)
-        write(results.tangents, pieces.row, whole, full, tangents)
+        write(results.paired, 2 * pieces.row.to(tl.int64), whole, full, output)
+        write(results.paired, 2 * pieces.row.to(tl.int64) + 1, whole, full, tangents)
         write(slots.rising_total, pieces.slot, part, per_head, running.rising_total)
         write(slots.rising_sums, pieces.slot, part, full, running.rising_sums)
     if results.bias is not None:

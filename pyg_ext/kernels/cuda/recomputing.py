@@ -57,7 +57,8 @@ def _target_terms(
     full, per_head = full_lanes(tile, block), head_lanes(tile, block)
     grad = read(known.grad, row, live, full, dtype)
     shift, inverse = read_statistics(known.stats, row, live, per_head)
-    centre = sum_channels(grad * read(known.unbiased, row, live, full, dtype), tile)
+    kept = row if target is None else 2 * row.to(tl.int64)  # the additive form has a tangent after each output
+    centre = sum_channels(grad * read(known.unbiased, kept, live, full, dtype), tile)
     if known.weights_term is not None:
         centre += read(known.weights_term, row, live, per_head, dtype)
     if known.records is not None:
@@ -117,7 +118,7 @@ def from_tangents(grad_target: tl.tensor, count: tl.int64, given: Operands, know
     dtype: tl.constexpr = known.stats.dtype.element_ty
     row, block = take_rows(count, tile)
     live, per_head = row < count, head_lanes(tile, block)
-    tangents = read(known.unbiased, count + row, live, full_lanes(tile, block), dtype)
+    tangents = read(known.unbiased, 2 * row + 1, live, full_lanes(tile, block), dtype)
     grad = _target_terms(known, read(given.target, row, live, per_head, dtype), row, live, tile, block)[0]
     write(grad_target, row, live, per_head, sum_channels(grad * tangents, tile))
 
