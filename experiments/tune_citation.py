@@ -1,6 +1,6 @@
 """The search behind `--recipe tuned` on Cora and CiteSeer. It never reads a test score.
 
-    python experiments/tune_citation.py > experiments/results/tune_citation.json
+    python experiments/tune_citation.py
 
 One field at a time takes each of its values, and keeps the one that is best on the validation nodes.
 """
@@ -26,15 +26,16 @@ START = Recipe(
     normalize_features=True,
     epochs=600,
 )
-CHOICES: dict[str, tuple[Any, ...]] = {
+_BOTH: dict[str, tuple[Any, ...]] = {
     "smoothing_hops": (2, 4, 8),
     "input_dropout": (0.0, 0.7),
     "dropout": (0.2,),
     "weight_decay": (2e-4, 1e-3),
     "temperature": (0.3,),
-    "consistency": (0.5, 2.0),
-    "hidden_channels": (64,),
-    "epochs": (1200,),
+}
+CHOICES = {
+    "cora": {**_BOTH, "consistency": (0.5, 2.0), "hidden_channels": (64,), "epochs": (1200,)},
+    "citeseer": {**_BOTH, "consistency": (0.5,)},
 }
 SEEDS = (100, 101, 102)  # Not those of the reported results.
 
@@ -49,7 +50,7 @@ def search(name: str) -> dict[str, Any]:
     data, best = datasets.load(name), START
     best_score = score(data, best)
     trials = [{"change": {}, "valid": best_score, "kept": True}]
-    for field, values in CHOICES.items():
+    for field, values in CHOICES[name].items():
         for value in values:
             recipe = replace(best, **{field: value})
             valid = score(data, recipe)
@@ -61,4 +62,4 @@ def search(name: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: search(name) for name in ("cora", "citeseer")}, indent=1))
+    print(json.dumps({name: search(name) for name in CHOICES}, indent=1))

@@ -42,7 +42,7 @@ def demo(device: Device = "cpu") -> None:
 @with_recipe_flags
 @with_file_flags
 def train(
-    dataset: Annotated[str | None, Argument(help="cora, citeseer or pubmed.")] = None,
+    dataset: Annotated[str | None, Argument(help="cora, citeseer, pubmed, or an OGB set such as ogbn-arxiv.")] = None,
     model: Annotated[Literal["gcn", "gat"], Option(help="The model to train.")] = "gcn",
     recipe: Annotated[Literal["paper", "tuned"], Option(help="The published settings, or our best.")] = "paper",
     seeds: Annotated[int, Option(min=1, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,

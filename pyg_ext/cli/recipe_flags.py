@@ -24,7 +24,7 @@ def with_recipe_flags(command: Command) -> Command:
             field.name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[field.type | None, _option(field.name)],  # type: ignore[operator]
+            annotation=_annotation(field.name, field.type),
         )
         for field in fields(Recipe)
         if field.name not in taken
@@ -36,10 +36,11 @@ def with_recipe_flags(command: Command) -> Command:
 def apply_flags(recipe: Recipe, flags: dict[str, Any]) -> Recipe:
     """The recipe with the flags that were given. 0 stands for None in a field that allows it."""
     given = {name: value for name, value in flags.items() if value is not None}
-    return replace(recipe, **{name: value or None if name in _OPTIONAL else value for name, value in given.items()})
+    given |= {name: None for name in _OPTIONAL if given.get(name) == 0}
+    return replace(recipe, **given)
 
 
-def _option(name: str) -> Any:
+def _annotation(name: str, kind: Any) -> Any:
     entry = re.search(rf"^( +){name}: (.*(\n\1 +.*)*)", Recipe.__doc__ or "", re.MULTILINE)
     text = " ".join(entry[2].split()).replace("`None`", "0").replace("`", "") if entry else ""
-    return Option(help=text, show_default=False, rich_help_panel="Changes to the recipe")
+    return Annotated[kind | None, Option(help=text, show_default=False, rich_help_panel="Changes to the recipe")]

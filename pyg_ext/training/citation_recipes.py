@@ -20,6 +20,11 @@ _GAT = Recipe(
     patience=100,
 )
 
+# Consistency regularisation (Feng et al. 2020). experiments/tune_citation.py chose the values on validation data.
+_TUNED = Recipe(
+    hidden_channels=32, node_dropout=0.5, passes=4, consistency=1.0, temperature=0.3, normalize_features=True
+)
+
 RECIPES = {
     ("cora", "gcn", "paper"): _GCN,
     ("citeseer", "gcn", "paper"): _GCN,
@@ -27,6 +32,8 @@ RECIPES = {
     ("cora", "gat", "paper"): _GAT,
     ("citeseer", "gat", "paper"): _GAT,
     ("pubmed", "gat", "paper"): replace(_GAT, out_heads=8, learning_rate=0.01, weight_decay=1e-3),
+    ("cora", "gcn", "tuned"): replace(_TUNED, input_dropout=0.7, weight_decay=2e-4, epochs=1200),
+    ("citeseer", "gcn", "tuned"): replace(_TUNED, smoothing_hops=4, weight_decay=1e-3, epochs=600),
 }
 
 # The mean test score in the model's paper, by data set and model.

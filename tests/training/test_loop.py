@@ -1,4 +1,6 @@
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch_geometric.nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_ext import backend
-from pyg_ext.datasets import synthetic_graph
+from pyg_ext.datasets import load, synthetic_graph
 from pyg_ext.datasets.ogb_scores import OgbEvaluator
 from pyg_ext.training import Epoch, Recipe, Trainer, fit, recipe_for
 from pyg_ext.training.task import Scores, Task
@@ -162,6 +164,15 @@ def test_bad_recipes_are_named(wrong):
 def test_an_unknown_recipe_lists_the_known():
     with pytest.raises(ValueError, match=r"cora/gcn/fast.*cora/gcn/paper"):
         recipe_for("Cora", "gcn", "fast")
+
+
+@pytest.mark.slow
+def test_the_tuned_recipe_beats_the_papers_on_citeseer():
+    root = os.environ.get("PYG_EXT_DATA")
+    if not root or not Path(root, "CiteSeer").is_dir():
+        pytest.skip("PYG_EXT_DATA has no CiteSeer")
+    paper, tuned = (fit(load("citeseer"), recipe_for("citeseer", "gcn", name)).best for name in ("paper", "tuned"))
+    assert tuned.valid > paper.valid + 0.01
 
 
 def test_divergence_is_an_error(data):
