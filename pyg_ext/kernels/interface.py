@@ -108,7 +108,7 @@ class Kernels(Witness, Protocol):
         """With `num_loops`, the input's loops are left out and nodes below that number get a new one."""
 
     def group(self, index: Tensor, num_rows: int) -> Csr:
-        """Groups positions by `index`: `neighbor` and `edge` are both the stable sorting permutation."""
+        """Groups positions by `index`: `neighbor` and `edge` are both the stable sorting permutation, or None."""
 
     def aggregate(self, rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
         """The sum of each row's messages, plus `bias [F]`, in the dtype of `message.x`."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyg_ext import ops
 from pyg_ext.graph.cache import MAX_ENTRIES_PER_STORAGE
 from pyg_ext.ops.routing import load_kernels
-from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.structures import Edges, Groups
 from tests.support import assert_agree, graphs, random_edges
 
 
@@ -112,3 +112,11 @@ def test_each_side_of_a_bipartite_graph_has_its_own_range():
 def test_too_many_nodes_are_refused_before_anything_is_allocated():
     with pytest.raises(ValueError, match=f"Got {2**31} nodes.*{2**31 - 1}"):
         ops.aggregate(torch.ones(1, 7).expand(2**31, 7), torch.tensor([[0], [1]]))
+
+
+@given(graph=graphs(), in_order=st.booleans())
+def test_segments_list_each_element_once_whether_sorted_or_not(device, graph, in_order):
+    index = (graph[0][1].sort().values if in_order else graph[0][1]).to(device)
+    listed = Groups(index, len(index), graph[1]).graph(load_kernels(device.type)).listed()
+    segments, order = index.sort(stable=True)
+    assert (listed.target.tolist(), listed.ids.tolist()) == (segments.tolist(), order.tolist())

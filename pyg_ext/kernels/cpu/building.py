@@ -55,6 +55,9 @@ def build_graph(source: Tensor, target: Tensor, num_sources: int, num_targets: i
 def group(index: Tensor, num_rows: int) -> Csr:
     length, ids = index.size(0), _pointer_to_ids(index)
     ptr, _, order = _allocate(num_rows, length)
+    _offsets_if_sorted(1, ids, length, num_rows, pointer(ptr))
+    if int(ptr[0]) == 0:
+        return Csr(ptr, None, None, length)
     # The neighbour is written first, and the position then takes its place.
     _sort_one_way(1, _Sort(ids, ids, num_rows, pointer(ptr), pointer(order), pointer(order)), length)
     return Csr(ptr, order, order, length)
@@ -67,6 +70,20 @@ def _pointer_to_ids(ids: Tensor) -> list[Any]:
 def _allocate(num_rows: int, num_ids: int) -> tuple[Tensor, Tensor, Tensor]:
     id_type = torch.int32 if num_ids < 2**31 else torch.int64
     return empty(torch.int64, num_rows + 1), empty(torch.int32, num_ids), empty(id_type, num_ids)
+
+
+@kernel
+def _offsets_if_sorted(part: int, key: Any, length: int, num_rows: int, ptr: Any) -> None:
+    """Leaves -1 in `ptr[0]` if `key` ever falls."""
+    for row in range(num_rows + 1):
+        ptr[row] = 0
+    for at in range(length):
+        if key[at] < key[max(at - 1, 0)]:
+            ptr[0] = -1
+            return
+        ptr[key[at] + 1] = at + 1
+    for row in range(num_rows):  # an empty row ends where the one before it does
+        ptr[row + 1] = max(ptr[row + 1], ptr[row])
 
 
 @kernel

@@ -24,7 +24,7 @@ from numba.extending import (
     type_callable,
 )
 
-from pyg_ext.kernels.cpu.vector import INT32, INT64, Vector, call_llvm, fold, iota, mangled, shuffle, splat
+from pyg_ext.kernels.cpu.vector import INT32, INT64, Vector, at_most, call_llvm, first_lanes, halves, mangled, shuffle
 
 _CACHE_LINE = 64
 
@@ -108,9 +108,9 @@ class _Access:
         if heads == 1:
             length = builder.sub(self.channels, self.channel)
         else:
-            length = builder.mul(_least(builder, builder.sub(self.heads, self.head), heads), self.channels)
+            length = builder.mul(at_most(builder, builder.sub(self.heads, self.head), heads), self.channels)
         last = builder.add(length, INT64(min(lanes, self.line) - 1))
-        return [_least(builder, last, offset) for offset in (*range(0, lanes, self.line), lanes - 1)]
+        return [at_most(builder, last, offset) for offset in (*range(0, lanes, self.line), lanes - 1)]
 
     def load(self) -> Any:
         parts = [self._move(*move) for move in self.moves()]
@@ -123,7 +123,7 @@ class _Access:
 
     def store(self, value: Any) -> None:
         while self.tiles.shared and value.type.count > self.tiles.channels.step:
-            value = fold(self.builder, value, 1)
+            value = self.builder.fadd(*halves(self.builder, value, 1))
         for number, (address, lanes, valid) in enumerate(self.moves()):
             self._move(address, lanes, valid, shuffle(self.builder, value, range(number * lanes, (number + 1) * lanes)))
 
@@ -134,16 +134,10 @@ class _Access:
             return builder.load(address, align=alignment)
         if valid is None:
             return builder.store(stored, address, align=alignment)
-        valid = _least(builder, valid, lanes)
-        mask = builder.icmp_signed("<", iota(lanes), splat(builder, builder.trunc(valid, INT32), lanes))
-        variant, place = f"{mangled(vector)}.p0", (address, INT32(alignment), mask)
+        variant, place = f"{mangled(vector)}.p0", (address, INT32(alignment), first_lanes(builder, valid, lanes))
         if stored is None:
             return call_llvm(builder, f"llvm.masked.load.{variant}", vector, *place, ir.Constant(vector, None))
         return call_llvm(builder, f"llvm.masked.store.{variant}", ir.VoidType(), stored, *place)
-
-
-def _least(builder: Any, value: Any, limit: int) -> Any:
-    return builder.select(builder.icmp_signed("<", value, INT64(limit)), value, INT64(limit))
 
 
 def _sizes(builder: Any, tiles: Tiles, array: Any) -> list[Any]:
@@ -195,6 +189,16 @@ def prefetch(typing: Any, tiles: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(tiles, index), emit
+
+
+@intrinsic
+def up_to(typing: Any, tiles: Any, stop: Any) -> Any:
+    """An array of one row and head, cut off at channel `stop`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.insert_value(*values, 2)
+
+    return tiles(tiles, types.int64), emit
 
 
 @infer_getattr

@@ -54,6 +54,15 @@ def iota(lanes: int) -> Any:
     return ir.Constant(ir.VectorType(INT32, lanes), list(range(lanes)))
 
 
+def at_most(builder: Any, value: Any, limit: int) -> Any:
+    return builder.select(builder.icmp_signed("<", value, INT64(limit)), value, INT64(limit))
+
+
+def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    count = builder.trunc(at_most(builder, count, lanes), INT32)
+    return builder.icmp_signed("<", iota(lanes), splat(builder, count, lanes))
+
+
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
@@ -63,12 +72,12 @@ def mangled(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def fold(builder: Any, value: Any, groups: int) -> Any:
-    """Adds the upper half of each of `groups` equal runs of lanes to its lower half."""
+def halves(builder: Any, value: Any, groups: int) -> tuple[Any, Any]:
+    """The lower and the upper halves of `groups` equal runs of lanes."""
     run = value.type.count // groups
     lower = [group * run + lane for group in range(groups) for lane in range(run // 2)]
     upper = [lane + run // 2 for lane in lower]
-    return builder.fadd(shuffle(builder, value, lower), shuffle(builder, value, upper))
+    return shuffle(builder, value, lower), shuffle(builder, value, upper)
 
 
 def _filled(vector: Any, number: float) -> Any:
@@ -134,17 +143,36 @@ def where(typing: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return common(condition, chosen, otherwise), emit
 
 
-@intrinsic
-def head_sums(typing: Any, vector: Any) -> Any:
-    """Each head's sum over its channels."""
-
+def _per_head(vector: Vector, combine: Callable[[Any, Any, Any], Any]) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (value,) = values
         while value.type.count > vector.heads:
-            value = fold(builder, value, vector.heads)
+            value = combine(builder, *halves(builder, value, vector.heads))
         return value
 
     return Vector(vector.dtype, vector.heads, 1)(vector), emit
+
+
+@intrinsic
+def head_sums(typing: Any, vector: Any) -> Any:
+    """Each head's sum over its channels."""
+    return _per_head(vector, lambda builder, a, b: builder.fadd(a, b))
+
+
+@intrinsic
+def head_maxima(typing: Any, vector: Any) -> Any:
+    return _per_head(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def padded(typing: Any, vector: Any, count: Any, fill: Any) -> Any:
+    """The first `count` lanes of `vector`, and then `fill`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        operands = _broadcast(context, builder, (vector, fill), (values[0], values[2]))
+        return builder.select(first_lanes(builder, values[1], vector.lanes), *operands)
+
+    return vector(vector, types.int64, fill), emit
 
 
 @intrinsic
