@@ -145,3 +145,12 @@ def test_hubs_that_are_cut_into_pieces(device, threads, variant):
             check_attention(graph, form, SMALL_SHAPE, [variant] + [False] * 4, device, tolerance=5e-4)
         segments = segments_of(graph, variant, device)
         check(lambda src: ops.segment_softmax(src, **{segments.name: segments.index}), [(60_000, 3)], device)
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_one_long_scattered_column(device, log):
+    index = random_edges(500, 150_000)[1].to(device)
+    hidden = torch.where((index == 3) | (torch.rand(len(index), device=device) < 0.1), -torch.inf, 0.0)
+    softmax = ops.segment_log_softmax if log else ops.segment_softmax
+    with torch_threads(2):
+        check(lambda src: softmax(src + hidden, index, num_nodes=503), [index.shape], device)

@@ -12,7 +12,7 @@ from pyg_ext.kernels.cpu.jit import inline, kernel
 from pyg_ext.kernels.cpu.layout import Tiling, empty, zeros
 from pyg_ext.kernels.cpu.rows import Plan, Rows, plan_rows
 from pyg_ext.kernels.cpu.scores import described, fetch_row
-from pyg_ext.kernels.cpu.softmax import inverse_of, maximum, shift_of
+from pyg_ext.kernels.cpu.softmax_terms import inverse_of, maximum, shift_of
 from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import dropped, exp
 from pyg_ext.kernels.interface import Attended, Dropout, Form, Score
