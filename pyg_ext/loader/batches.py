@@ -28,9 +28,9 @@ def make_batch(data: Data, sample: SamplerOutput, num_edges: int) -> Data:
         elif key != "edge_index":
             dim = data.__cat_dim__(key, value)
             if data.is_node_attr(key):
-                batch[key] = _select(key, value, sample.node, dim)
+                batch[key] = select(key, value, sample.node, dim)
             elif _length(value, dim) == num_edges:
-                batch[key] = None if sample.edge is None else _select(key, value, sample.edge, dim)
+                batch[key] = None if sample.edge is None else select(key, value, sample.edge, dim)
     if "edge_index" in data or "adj_t" not in data:
         device = data.edge_index.device if isinstance(data.edge_index, Tensor) else "cpu"
         batch.edge_index = torch.stack([sample.row, sample.col]).to(device)
@@ -48,7 +48,7 @@ def _length(value: Any, dim: Any) -> int | None:
     return value.shape[dim] if isinstance(value, Tensor | np.ndarray) and value.ndim and isinstance(dim, int) else None
 
 
-def _select(key: str, value: Any, index: Tensor, dim: int) -> Any:
+def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
     """Reads only the chosen rows, and copies them once."""
     from pyg_ext.kernels.cpu.gathering import can_gather, gather_rows
 
@@ -80,8 +80,8 @@ def _sub_matrix(matrix: Any, sample: SamplerOutput) -> Any:
     entries, shape = torch.stack([sample.col, sample.row]), (len(sample.node),) * 2
     if not isinstance(matrix, Tensor):
         (target, source), values = entries.to(matrix.device()), matrix.storage.value()
-        values = None if values is None else _select("adj_t", values, sample.edge, 0)
+        values = None if values is None else select("adj_t", values, sample.edge, 0)
         return type(matrix)(row=target, col=source, value=values, sparse_sizes=shape)
-    values = _select("adj_t", matrix.values(), sample.edge, 0)
+    values = select("adj_t", matrix.values(), sample.edge, 0)
     part = torch.sparse_coo_tensor(entries.to(values.device), values, shape + values.shape[1:], check_invariants=False)
     return part.coalesce() if matrix.is_sparse else part.to_sparse_csr()

@@ -76,8 +76,10 @@ def _from_edges(edge_index: Tensor, num_nodes: int, backward: bool) -> Incoming:
     edge_index = (edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index).cpu()
     check_ids(edge_index, num_nodes, "edge_index", "nodes")
     rows = group(edge_index[int(not backward)], num_nodes)
-    assert rows.edge is not None
-    return Incoming(rows.ptr, edge_index[int(backward)].int().index_select(0, rows.edge), rows.edge)
+    neighbor = edge_index[int(backward)]
+    if rows.edge is None:  # They are in order already.
+        return Incoming(rows.ptr, neighbor.to(torch.int32, copy=True).contiguous())
+    return Incoming(rows.ptr, neighbor.int().index_select(0, rows.edge), rows.edge)
 
 
 def _matrix_rows(matrix: Any) -> tuple[Tensor, Tensor]:
