@@ -1,7 +1,21 @@
 """Published data sets and generated graphs, as PyG objects with their split."""
 
-from pyg_ext.datasets.catalog import NAMES, canonical_name, load
+from pyg_ext.datasets.catalog import NAMES, canonical_name, load, open_source
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.synthetic import synthetic_graph
+from pyg_ext.datasets.mapped import MappedGraph, map_graph
+from pyg_ext.datasets.source import Size, Source
+from pyg_ext.datasets.synthetic import synthetic_graph, synthetic_source
 
-__all__ = ["NAMES", "DatasetError", "canonical_name", "load", "synthetic_graph"]
+__all__ = [
+    "NAMES",
+    "DatasetError",
+    "MappedGraph",
+    "Size",
+    "Source",
+    "canonical_name",
+    "load",
+    "map_graph",
+    "open_source",
+    "synthetic_graph",
+    "synthetic_source",
+]

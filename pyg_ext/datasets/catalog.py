@@ -5,8 +5,9 @@ from pathlib import Path
 
 from torch_geometric.data import Data
 
-from pyg_ext.datasets import ogb, planetoid
+from pyg_ext.datasets import ogb, ogb_source, planetoid
 from pyg_ext.datasets.files import DatasetError
+from pyg_ext.datasets.source import Source
 
 _READERS = dict.fromkeys(planetoid.FOLDERS, planetoid.load) | dict.fromkeys(ogb.SETS, ogb.load)
 NAMES = tuple(_READERS)
@@ -36,5 +37,15 @@ def load(name: str, root: str | os.PathLike[str] | None = None) -> Data | ogb.Mo
         DatasetError: The name is unknown, the download failed, or a file is not what it should be.
     """
     name = canonical_name(name)
-    root = root or os.environ.get("PYG_EXT_DATA") or "datasets"
-    return _READERS[name](name, Path(root).expanduser())
+    return _READERS[name](name, _root(root))
+
+
+def open_source(name: str, root: str | os.PathLike[str] | None = None) -> Source:
+    """One of OGB's node sets, found or downloaded as by `load`, but not yet read."""
+    if (name := canonical_name(name)) not in ogb_source.NAMES:
+        raise DatasetError(f"{name} can only be loaded whole: choose from {', '.join(ogb_source.NAMES)}")
+    return ogb_source.open_source(name, _root(root))
+
+
+def _root(root: str | os.PathLike[str] | None) -> Path:
+    return Path(root or os.environ.get("PYG_EXT_DATA") or "datasets").expanduser()

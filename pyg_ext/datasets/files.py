@@ -31,7 +31,7 @@ def locate(root: Path, folder: str, names: Sequence[str], url: str, check: Calla
         return [home / name for name in names]
 
     try:
-        destination = home if _make_writable(home) else _cache_root() / folder
+        destination = home if _make_writable(home) else cache_folder() / "datasets" / folder
         for name in missing:
             if not (destination / name).is_file():
                 _download(f"{url}/{name}", destination / name, check)
@@ -43,8 +43,8 @@ def locate(root: Path, folder: str, names: Sequence[str], url: str, check: Calla
     return [(destination if name in missing else home) / name for name in names]
 
 
-def _cache_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyg_ext" / "datasets"
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyg_ext"
 
 
 def _make_writable(folder: Path) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
-from torch_geometric.utils import cumsum
+from torch_geometric.utils import cumsum, index_to_mask
 
 from pyg_ext.datasets.ogb_files import SetFiles, open_set
 from pyg_ext.datasets.ogb_scores import OgbEvaluator
@@ -14,7 +14,7 @@ from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS, Og
 
 # PyG's word for each part of a split, and OGB's.
 _PARTS = {"train": "train", "val": "valid", "test": "test"}
-_EDGES = "raw/edge.csv.gz"
+EDGES = "raw/edge.csv.gz"
 
 
 class Molecules(InMemoryDataset):
@@ -59,19 +59,20 @@ def _read_nodes(name: str, files: SetFiles) -> Data:
     for extra in ("node_year", "node_species"):
         if files.has(f"raw/{extra}.csv.gz"):
             data[extra] = torch.from_numpy(files.table(f"raw/{extra}.csv.gz", np.int64, num_nodes, 1))
-    split = _read_split(files, facts, num_nodes)
-    for ours, theirs in _PARTS.items():
-        data[f"{ours}_mask"] = torch.zeros(num_nodes, dtype=torch.bool).index_fill_(0, split[theirs], True)
-    return data
+    return data.update(split_masks(read_split(files, facts, num_nodes), num_nodes))
+
+
+def split_masks(split: dict[str, Tensor], num_nodes: int) -> dict[str, Tensor]:
+    return {f"{ours}_mask": index_to_mask(split[theirs], num_nodes) for ours, theirs in _PARTS.items()}
 
 
 def _read_molecules(name: str, files: SetFiles) -> Molecules:
     facts = SETS[name]
-    num_atoms, num_bonds = _read_counts(files)
+    num_atoms, num_bonds = read_counts(files)
     atoms = _read_categories(files, "raw/node-feat.csv.gz", int(num_atoms.sum()), ATOM_CATEGORIES)
     bonds = _read_categories(files, "raw/edge-feat.csv.gz", int(num_bonds.sum()), BOND_CATEGORIES)
-    edges = files.table(_EDGES, np.int32, len(bonds), 2)
-    files.require_below(num_atoms.repeat(num_bonds, axis=0), edges, _EDGES, "an atom of its molecule")
+    edges = files.table(EDGES, np.int32, len(bonds), 2)
+    files.require_below(num_atoms.repeat(num_bonds, axis=0), edges, EDGES, "an atom of its molecule")
     y = files.table("raw/graph-label.csv.gz", np.float32, len(num_atoms), facts.targets, blanks=True)
     if facts.metric != "rmse":
         files.require_rows((y == 0) | (y == 1) | np.isnan(y), y, "raw/graph-label.csv.gz", "0, 1 or blank")
@@ -80,7 +81,7 @@ def _read_molecules(name: str, files: SetFiles) -> Molecules:
     edge_ptr = cumsum(2 * torch.from_numpy(num_bonds))
     node_ptr = cumsum(torch.from_numpy(num_atoms).view(-1))
     slices = {"x": node_ptr, "edge_index": edge_ptr, "edge_attr": edge_ptr, "y": torch.arange(len(y) + 1)}
-    return Molecules(name, data, slices, _read_split(files, facts, len(y)))
+    return Molecules(name, data, slices, read_split(files, facts, len(y)))
 
 
 def _read_links(name: str, files: SetFiles) -> Data:
@@ -99,7 +100,7 @@ def _read_links(name: str, files: SetFiles) -> Data:
     return data
 
 
-def _read_counts(files: SetFiles, num_graphs: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def read_counts(files: SetFiles, num_graphs: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Each graph's nodes, as a column, and its edges, as a vector."""
     nodes = files.table("raw/num-node-list.csv.gz", np.int32, num_graphs, 1)
     files.require_rows(nodes > 0, nodes, "raw/num-node-list.csv.gz", "a number of nodes")
@@ -110,9 +111,9 @@ def _read_counts(files: SetFiles, num_graphs: int | None = None) -> tuple[np.nda
 
 def _read_graph(files: SetFiles) -> tuple[int, np.ndarray]:
     """The number of nodes and the `[edges, 2]` table of a set that is one graph."""
-    num_nodes, num_edges = (int(count.item()) for count in _read_counts(files, num_graphs=1))
-    edges = files.table(_EDGES, np.int32, num_edges, 2)
-    files.require_below(num_nodes, edges, _EDGES, f"one of {num_nodes} nodes")
+    num_nodes, num_edges = (int(count.item()) for count in read_counts(files, num_graphs=1))
+    edges = files.table(EDGES, np.int32, num_edges, 2)
+    files.require_below(num_nodes, edges, EDGES, f"one of {num_nodes} nodes")
     return num_nodes, edges
 
 
@@ -122,7 +123,7 @@ def _read_categories(files: SetFiles, name: str, rows: int, categories: tuple[in
     return torch.from_numpy(table)
 
 
-def _read_split(files: SetFiles, facts: OgbSet, count: int) -> dict[str, Tensor]:
+def read_split(files: SetFiles, facts: OgbSet, count: int) -> dict[str, Tensor]:
     split, uses = {}, np.zeros(count, np.int64)
     for part in _PARTS.values():
         name = f"split/{facts.split}/{part}.csv.gz"

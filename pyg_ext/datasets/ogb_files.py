@@ -3,9 +3,10 @@
 import gzip
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,31 +37,73 @@ class SetFiles:
         self, name: str, dtype: type, rows: int | None = None, columns: int | None = None, blanks: bool = False
     ) -> np.ndarray:
         """A gzipped CSV file as a matrix of finite numbers. With `blanks`, a missing value is NaN."""
-        with self._reading(name) as file, gzip.open(file) as unzipped:
-            if not unzipped.peek(1).strip():
-                raise ValueError("it is empty")
-            parse = (lambda field: float(field or "nan")) if blanks else None
-            text = io.TextIOWrapper(unzipped, "utf-8-sig")
-            table: np.ndarray = np.loadtxt(text, dtype, delimiter=",", converters=parse, ndmin=2, quotechar='"')
+        with self._text(name) as text:
+            table = _parse(text, dtype, blanks)
         self.require(rows in (None, len(table)), name, f"has {len(table)} rows, not {rows}")
-        self.require(columns in (None, table.shape[1]), name, f"has {table.shape[1]} columns, not {columns}")
-        if table.dtype.kind == "f":
-            self.require_rows(~np.isinf(table) if blanks else np.isfinite(table), table, name, "a finite number")
+        self._check(table, name, columns, blanks)
         return table
+
+    def blocks(
+        self,
+        name: str,
+        dtype: type,
+        step: int,
+        rows: int | None = None,
+        columns: int | None = None,
+        limit: int | None = None,
+    ) -> Iterator[np.ndarray]:
+        """`table`, `step` rows at a time. With a `limit`, the values must be from 0 to below it."""
+        done = 0
+        with self._text(name) as text:
+            lines = filter(str.strip, text)
+            while some := list(islice(lines, step)):
+                table = _parse(some, dtype)
+                self._check(table, name, columns, first_row=done)
+                if limit is not None:
+                    self.require_rows((table >= 0) & (table < limit), table, name, f"from 0 to {limit - 1}", done)
+                done += len(table)
+                if rows is not None and (done > rows or (len(table) < step and done < rows)):
+                    done += sum(1 for _ in lines)
+                    break
+                yield table
+        self.require(rows in (None, done), name, f"has {done} rows, not {rows}")
+
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """The path, size and time of change of each file on disk."""
+        if isinstance(self.folder, zipfile.Path):
+            paths = [Path(str(self.folder.root.filename))]
+        else:
+            paths = sorted([*self.folder.glob("raw/*"), *self.folder.glob("split/*/*")])
+        return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
     def arrays(self, name: str) -> Any:
         """A dictionary of arrays saved by `torch.save`."""
         with self._reading(name) as file:
             return load_torch_file(io.BytesIO(file.read()))
 
-    def require_rows(self, valid: np.ndarray, table: np.ndarray, name: str, expected: str) -> None:
+    def require_rows(self, valid: np.ndarray, table: np.ndarray, name: str, expected: str, first_row: int = 0) -> None:
         """Name the first value of `table` that is not `valid`."""
         if not valid.all():
             row, column = np.unravel_index(valid.argmin(), valid.shape)
-            self.require(False, name, f"has {table[row, column]} in row {row + 1}, which is not {expected}")
+            self.require(False, name, f"has {table[row, column]} in row {first_row + row + 1}, which is not {expected}")
 
     def require_below(self, limits: Any, table: np.ndarray, name: str, expected: str) -> None:
         self.require_rows((table >= 0) & (table < limits), table, name, expected)
+
+    def _check(
+        self, table: np.ndarray, name: str, columns: int | None, blanks: bool = False, first_row: int = 0
+    ) -> None:
+        self.require(columns in (None, table.shape[1]), name, f"has {table.shape[1]} columns, not {columns}")
+        if table.dtype.kind == "f":
+            valid = ~np.isinf(table) if blanks else np.isfinite(table)
+            self.require_rows(valid, table, name, "a finite number", first_row)
+
+    @contextmanager
+    def _text(self, name: str) -> Iterator[IO[str]]:
+        with self._reading(name) as file, gzip.open(file) as unzipped:
+            if not unzipped.peek(1).strip():
+                raise ValueError("it is empty")
+            yield io.TextIOWrapper(unzipped, "utf-8-sig")
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[IO[bytes]]:
@@ -68,8 +111,15 @@ class SetFiles:
         try:
             with (self.folder / name).open("rb") as file:
                 yield file
+        except DatasetError:
+            raise
         except Exception as error:  # Damage can raise anything, in gzip, zipfile or pickle.
             raise DatasetError(f"Can't read {self.folder / name} ({error})") from error
+
+
+def _parse(lines: Iterable[str], dtype: type, blanks: bool = False) -> np.ndarray:
+    parse = (lambda field: float(field or "nan")) if blanks else None
+    return np.loadtxt(lines, dtype, delimiter=",", converters=parse, ndmin=2, quotechar='"')
 
 
 @contextmanager
