@@ -1,26 +1,31 @@
 """Full-batch training steps on a generated graph of ogbn-products' size: time, memory, loss, and a check of rows.
 
-Run it as `python -m experiments.full_batch gcn --scale 0.1`. It prints JSON, and needs Linux.
+Run it as `python -m experiments.full_batch gcn --scale 0.1`. The data, the recipe and the steps are those of
+`pyg-ext train synthetic`. It prints and saves JSON, and needs Linux.
 """
 
 import argparse
 import json
 import resource
-import time
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch_geometric.nn
 from torch import Tensor
 
-from pyg_ext.datasets.synthetic import synthetic_graph
-from pyg_ext.nn import GAT, GCN
-from pyg_ext.training.devices import describe
+from pyg_ext.datasets import Size, synthetic_source
+from pyg_ext.training import Trainer, recipe_for
+from pyg_ext.training.budget import data_bytes, full_batch_bytes
+from pyg_ext.training.preparing import prepare
+from pyg_ext.training.runs import environment
 
 NODES, EDGES, FEATURES, CLASSES = 2_449_029, 123_718_280, 100, 47
 HIDDEN, HEADS = 256, 4
 CHECKED_ROWS = 1_000
+CPU = torch.device("cpu")
+RESULTS = Path(__file__).parent / "results" / "full-batch"
 
 
 def peak_resident_bytes() -> int:
@@ -50,31 +55,30 @@ def main() -> None:
     parser.add_argument("model", choices=["gcn", "gat"])
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the nodes and edges")
     parser.add_argument("--steps", type=int, default=3, help="the first also builds the graph's structure")
-    parser.add_argument("--recompute", action=argparse.BooleanOptionalAction, help="for GAT; default: as memory needs")
+    parser.add_argument("--recompute", action="store_true", help="make GAT recompute even where memory is plentiful")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON file")
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    nodes, edges = round(NODES * options.scale), 2 * round(EDGES * options.scale / 2)
-    shape = FEATURES, HIDDEN, 3, CLASSES, 0.5
-    model = GCN(*shape) if options.model == "gcn" else GAT(*shape, heads=HEADS, recompute=options.recompute)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    size = Size(round(NODES * options.scale), 2 * round(EDGES * options.scale / 2), FEATURES, CLASSES)
+    recipe = replace(recipe_for("synthetic", options.model), epochs=options.steps + 1, eval_every=options.steps + 1)
+    estimate = data_bytes(size) + full_batch_bytes(recipe, size, CPU)
     process = peak_resident_bytes()
-    data = synthetic_graph(nodes, edges, FEATURES, CLASSES)
+    data = prepare(synthetic_source(size), recipe, CPU)
+    generating = peak_resident_bytes()
+    trainer: Any = Trainer(data, recipe, CPU)
+    if options.recompute:
+        trainer.model.recompute = True
+    steps = [trainer.epoch() for _ in range(options.steps)]  # None of them is due for an evaluation.
 
-    seconds, losses = [], []
-    for _ in range(options.steps):
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(data.x, data.edge_index)[data.train_mask], data.y[data.train_mask])
-        loss.backward()
-        optimizer.step()
-        seconds.append(round(time.perf_counter() - start, 2))
-        losses.append(round(loss.item(), 4))
-
-    estimate = process + data.x.nbytes + data.edge_index.nbytes + model.step_bytes(nodes, edges)
-    result = vars(options) | {"hardware": describe(torch.device("cpu")), "nodes": nodes, "edges": edges}
-    result |= {"seconds": seconds, "losses": losses, "peak_bytes": peak_resident_bytes(), "least_bytes": estimate}
-    print(json.dumps(result | {"row_error": row_error(model.convs[0], data.x, data.edge_index)}))
+    result = {"model": options.model, "forced_recompute": options.recompute, **size._asdict()}
+    result |= {"seconds": [round(step.seconds, 2) for step in steps], "losses": [step.train_loss for step in steps]}
+    result |= {"process_bytes": process, "generating_bytes": generating, "peak_bytes": peak_resident_bytes()}
+    result |= {"estimate_bytes": process + estimate, "environment": environment()}
+    result |= {"row_error": row_error(trainer.model.convs[0], data.x, data.edge_index)}
+    print(text := json.dumps(result, indent=1))
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / f"{options.model}-{size.nodes}.json").write_text(text + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `pyg-ext` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from pyg_ext.cli import display, tables
+from pyg_ext.cli import data, display, tables
 from pyg_ext.cli.own_graph import take_file_flags, with_file_flags
 from pyg_ext.cli.recipe_flags import apply_flags, with_recipe_flags
 
@@ -42,7 +43,9 @@ def demo(device: Device = "cpu") -> None:
 @with_recipe_flags
 @with_file_flags
 def train(
-    dataset: Annotated[str | None, Argument(help="cora, citeseer, pubmed, or an OGB set such as ogbn-arxiv.")] = None,
+    dataset: Annotated[
+        str | None, Argument(help="cora, citeseer, pubmed, an OGB set such as ogbn-arxiv, or synthetic.")
+    ] = None,
     model: Annotated[Literal["gcn", "gat"], Option(help="The model to train.")] = "gcn",
     recipe: Annotated[Literal["paper", "tuned"], Option(help="The published settings, or our best.")] = "paper",
     seeds: Annotated[int, Option(min=1, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,
@@ -53,19 +56,30 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out; repeat its other options.")] = False,
     device: Device = "cpu",
     json: Json = False,
+    num_nodes: data.NumNodes = None,
+    num_edges: data.NumEdges = None,
+    num_features: data.NumFeatures = None,
+    num_classes: data.NumClasses = None,
     **flags: Any,
 ) -> None:
-    """Train on a published data set, downloading it if needed, or on your own CSV files."""
-    with display.reporting():
+    """Train on a published data set, downloading it if needed, on a generated graph, or on your own CSV files."""
+    with display.reporting(), ExitStack() as stack:
         from pyg_ext import datasets
-        from pyg_ext.training import Epoch, recipe_for, run_experiment
+        from pyg_ext.training import Epoch, ranks, recipe_for, run_experiment
         from pyg_ext.training.devices import resolve_device
 
-        files, where = take_file_flags(flags, dataset), resolve_device(device)
+        files = take_file_flags(flags, dataset)
+        sizes = data.synthetic_sizes(
+            dataset, num_nodes=num_nodes, num_edges=num_edges, num_features=num_features, num_classes=num_classes
+        )
+        where = stack.enter_context(ranks.joined(resolve_device(device)))
         if dataset is not None:
-            dataset = datasets.canonical_name(dataset)
+            dataset = data.SYNTHETIC if sizes else datasets.canonical_name(dataset)
             settings = apply_flags(recipe_for(dataset, model, recipe), flags)
-            start = partial(run_experiment, dataset, datasets.load(dataset, root))
+            ranks.require_sampling(settings)
+            start = partial(
+                run_experiment, dataset, data.named_data(dataset, root, sizes, settings, where), source=sizes
+            )
         else:
             from pyg_ext.datasets.own_graph import read_graph
             from pyg_ext.training import own_graph
@@ -84,6 +98,8 @@ def train(
                 update(seed * settings.epochs + epoch.number, seeds * settings.epochs, text)
 
             summary = start(settings, range(seeds), device=where, out=out, resume=resume, on_epoch=on_epoch)
+        if not display.is_speaker():
+            return
         if json:
             display.print_json(asdict(summary))
         else:

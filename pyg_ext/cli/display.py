@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,11 @@ def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def is_speaker() -> bool:
+    """Of the processes that torchrun starts, only rank 0 shows more than its own errors."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
@@ -35,14 +41,15 @@ def reporting() -> Iterator[None]:
     from pyg_ext.datasets import DatasetError
 
     log, handler = logging.getLogger("pyg_ext"), _NoteHandler()
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if is_speaker() else logging.ERROR)
     log.addHandler(handler)
     try:
         yield
     except BrokenPipeError:
         raise  # typer ends quietly when a reader such as `head` has left.
-    except (DatasetError, FloatingPointError, OSError, OutOfMemoryError, ValueError) as error:
-        note(f"Error: {' '.join(str(error).splitlines())}")
+    except (DatasetError, FloatingPointError, MemoryError, OSError, OutOfMemoryError, ValueError) as error:
+        where = "" if is_speaker() else f" on rank {os.environ['RANK']}"
+        note(f"Error{where}: {' '.join(str(error).splitlines()) or type(error).__name__}")
         raise typer.Exit(1) from error
     finally:
         log.removeHandler(handler)
@@ -51,6 +58,9 @@ def reporting() -> Iterator[None]:
 @contextmanager
 def progress() -> Iterator[Callable[[int, int, str], None]]:
     """Gives `update(done, total, text)`: a bar on a terminal, and elsewhere a line every few seconds."""
+    if not is_speaker():
+        yield lambda done, total, text: None
+        return
     console = _console(stderr=True)
     if console.is_interactive:
         columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)

@@ -21,16 +21,18 @@ class Checkpoints:
         self.run, self.folder = run, f"seed-{seed}"
         self._due = time.monotonic() + SECONDS_BETWEEN_SAVES
 
-    def restore(self, trainer: Trainer) -> None:
-        """Continue from the latest checkpoint, if there is one."""
+    def restore(self, trainer: Trainer) -> dict[str, Any] | None:
+        """Continue from the latest checkpoint, if there is one, and return it."""
         path = self.run.path / self.folder / "latest.pt"
         if not path.exists():
-            return
+            return None
         try:
-            trainer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            trainer.load_state_dict(state)
         except Exception as error:  # A damaged file can raise anything.
             cause = str(error).partition("\n")[0]
             raise ValueError(f"Can't resume from {path} ({cause}): delete it to start that seed again") from error
+        return state
 
     def save_if_due(self, trainer: Trainer) -> None:
         if time.monotonic() >= self._due:

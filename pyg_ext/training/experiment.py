@@ -10,8 +10,9 @@ from typing import Any, cast
 
 import torch
 
+from pyg_ext.training import ranks
 from pyg_ext.training.cookbook import PUBLISHED
-from pyg_ext.training.devices import resolve_device
+from pyg_ext.training.devices import resolve_device, seeded
 from pyg_ext.training.loop import fit
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.runs import RunFolder
@@ -49,7 +50,7 @@ def run_experiment(
     source: Mapping[str, Any] | None = None,
     on_epoch: Callable[[int, Epoch], None] | None = None,
 ) -> Summary:
-    """Train once for each seed.
+    """Train once for each seed, unless a step can't fit in memory: that raises `MemoryError` at the start.
 
     Args:
         dataset: What `data` is called.
@@ -59,7 +60,7 @@ def run_experiment(
         device: As for `fit`.
         out: A new or empty folder to save the run in.
         resume: Go on with the run in `out`, which must have the same settings.
-        source: Where a user's own data came from, as JSON. It is one of the settings.
+        source: Where a user's own or generated data came from, as JSON. It is one of the settings.
         on_epoch: Called with the seed and the epoch.
     """
     if not seeds:
@@ -67,11 +68,12 @@ def run_experiment(
     if resume and out is None:
         raise ValueError("Resuming needs the run's folder: give it as --out")
     device, run = resolve_device(device), None
+    _refuse_untrainable(data, recipe, device)
     if out is not None:
-        with torch.random.fork_rng(devices=[]):
-            Trainer(data, recipe, device)  # Refuse what can't be trained before the folder is taken.
         settings = {"command": "train", "dataset": dataset, "source": source, "seeds": list(seeds)}
-        run = (RunFolder.resume if resume else RunFolder.create)(out, {**settings, "recipe": asdict(recipe)}, device)
+        settings |= {"recipe": asdict(recipe), **({"ranks": ranks.count()} if recipe.fanout else {})}
+        folder = ranks.from_first(partial(RunFolder.resume if resume else RunFolder.create, out, settings, device))
+        run = None if ranks.rank() else folder
 
     with run.locked() if run else nullcontext():
         best, histories = [], []
@@ -99,3 +101,10 @@ def run_experiment(
                 curves_figure(histories, best, f"{recipe.model.upper()} on {dataset}", metric).savefig(path, dpi=110)
             run.write_json("summary.json", asdict(summary))
     return summary
+
+
+def _refuse_untrainable(data: Any, recipe: Recipe, device: torch.device) -> None:
+    """Before a folder is taken."""
+    with seeded(0, device):
+        trainer = Trainer(data, recipe, device)
+        trainer.task.require_room(trainer.model)

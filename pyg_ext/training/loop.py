@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyg_ext.training import ranks
 from pyg_ext.training.checkpoints import Checkpoints
-from pyg_ext.training.devices import resolve_device
-from pyg_ext.training.node_task import NodeTask
+from pyg_ext.training.devices import resolve_device, seeded
+from pyg_ext.training.node_labels import NodeClassification
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.runs import RunFolder
 from pyg_ext.training.task import Task
@@ -36,7 +37,7 @@ class Fit:
     @cached_property
     def logits(self) -> torch.Tensor:
         """The model's output for every node of a node task."""
-        if not isinstance(self.task, NodeTask):
+        if not isinstance(self.task, NodeClassification):
             raise TypeError("Only node tasks have logits for the whole data: call the model on a batch")
         with torch.no_grad():
             return self.task.logits(self.model)
@@ -54,8 +55,9 @@ def fit(
     """Train a model, and keep the epoch that is best on the validation split.
 
     Args:
-        data: Anything that `datasets.load` returns, or a PyG `Data` with `x` (dense or sparse), `edge_index`,
-            labels `y`, and the disjoint `train_mask`, `val_mask` and `test_mask`. GCN uses its `edge_weight`.
+        data: Anything that `datasets.load` or `datasets.map_graph` returns, or a PyG `Data` with `x` (dense or
+            sparse), `edge_index`, labels `y`, and the disjoint `train_mask`, `val_mask` and `test_mask`. GCN uses
+            its `edge_weight`.
         recipe: The model and how to train it.
         seed: Fixes the initial weights, the batches and the dropout. torch's generators are left as they were.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
@@ -63,13 +65,12 @@ def fit(
         on_epoch: Called after each epoch.
     """
     device = resolve_device(device)
-    gpus = range(torch.cuda.device_count()) if device.type == "cuda" else []
-    checkpoints = None if run is None else Checkpoints(run, seed)
-    with torch.random.fork_rng(gpus):
-        (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed)
+    checkpoints = None if run is None or ranks.rank() else Checkpoints(run, seed)
+    with seeded(seed, device):
         trainer = Trainer(data, recipe, device)
-        if checkpoints:
-            checkpoints.restore(trainer)
+        saved = ranks.from_first(lambda: checkpoints.restore(trainer) if checkpoints else None)
+        if saved and ranks.rank():  # Other machines need not see the folder.
+            trainer.load_state_dict(saved)
         while not trainer.finished:
             epoch = trainer.epoch()
             if checkpoints:

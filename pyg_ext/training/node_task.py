@@ -1,7 +1,6 @@
-"""Full-batch node classification: the data in the form that trains fastest, its loss and its score."""
+"""Full-batch node classification: the data in the form that trains fastest, and its loss."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,51 +8,28 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.utils import to_undirected
 
+from pyg_ext.datasets.source import Size
+from pyg_ext.training.budget import require_room_for_graph
 from pyg_ext.training.few_labels import Smoothed, drop_nodes, inconsistency
+from pyg_ext.training.node_labels import NodeClassification, require_tensors
 from pyg_ext.training.recipes import Recipe
-from pyg_ext.training.task import Scores, Task, build_network
+from pyg_ext.training.task import build_network
 
-_MASKS = ("train_mask", "val_mask", "test_mask")
 # Features with a smaller share of non-zeros, such as bags of words, are dropped out and projected sparsely.
 _SPARSE_BELOW = 0.15
 
 
-def accuracy(y_true: Tensor, y_pred: Tensor) -> float:
-    return int((y_true == y_pred).sum()) / len(y_true)
-
-
-class _Split(NamedTuple):
-    nodes: Tensor
-    labels: Tensor  # A class for each node, or a row of 0s and 1s for several yes-or-no targets.
-
-    def loss(self, logits: Tensor) -> Tensor:
-        criterion = F.cross_entropy if self.labels.dim() == 1 else F.binary_cross_entropy_with_logits
-        return criterion(logits.index_select(0, self.nodes), self.labels)
-
-    def score(self, logits: Tensor, metric: Callable[[Tensor, Tensor], float] = accuracy) -> float:
-        logits = logits.index_select(0, self.nodes)
-        return metric(self.labels, logits.argmax(dim=1) if self.labels.dim() == 1 else logits)
-
-
-class NodeTask(Task):
-    """A graph with labelled nodes, scored by its `evaluator` or else by accuracy. `data` is not changed."""
+class NodeTask(NodeClassification):
+    """Each step takes the whole graph. `data` is not changed."""
 
     def __init__(self, data: Data, recipe: Recipe, device: torch.device) -> None:
-        for name in ("x", "edge_index", "y", *_MASKS):
-            if not isinstance(getattr(data, name, None), Tensor):
-                raise ValueError(f"data.{name} is missing: training needs x, edge_index, y, {', '.join(_MASKS)}")
+        require_tensors(data)
         if recipe.batch_size is not None:
-            raise ValueError("A node task trains on the whole graph at once: leave batch_size out")
-        self.recipe = recipe
-        evaluator = getattr(data, "evaluator", None)
-        self.metric = evaluator.metric if evaluator else "accuracy"
-        self._scorer: Callable[[Tensor, Tensor], float] = evaluator or accuracy
-        self.x = _features(data.x, recipe.normalize_features).to(device)
-        self.graph = [tensor.to(device) for tensor in _graph(data, recipe)]
-        y = _classes(data) if self.metric == "accuracy" else data.y.to(self.x.dtype)
-        self.train, self.valid, self.test = splits = _splits(data, y, device)
-        self.num_outputs = y.size(1) if y.dim() == 2 else max(int(split.labels.max()) for split in splits) + 1
-        if recipe.consistency and y.dim() == 2:
+            raise ValueError("Batches of nodes are sampled: give a fanout too, or leave batch_size out")
+        self.x = model_features(data.x, recipe.normalize_features).to(device)
+        self.graph = [tensor.to(device) for tensor in model_graph(data, recipe)]
+        super().__init__(data, len(self.x), recipe, device)
+        if recipe.consistency and self.train.labels.dim() == 2:
             raise ValueError("consistency needs one class for each node, and these have several targets")
 
     def build_model(self) -> nn.Module:
@@ -72,13 +48,14 @@ class NodeTask(Task):
         loss = torch.stack([self.train.loss(logits) for logits in passes]).mean()
         return loss + recipe.consistency * inconsistency(passes, recipe.temperature) if recipe.consistency else loss
 
-    def evaluate(self, model: nn.Module) -> Scores:
-        logits = self.logits(model)
-        valid, test = (split.score(logits, self._scorer) for split in (self.valid, self.test))
-        return Scores(valid, test, self.valid.loss(logits).item())
+    def require_room(self, model: nn.Module) -> None:
+        size = Size(len(self.x), self.graph[0].size(-1), self.x.size(1), self.num_outputs)
+        if self.x.is_sparse:  # Then only the first layer's weights grow with the width.
+            size = size._replace(features=min(size.features, self.recipe.hidden_channels))
+        require_room_for_graph(self.recipe, size, self.x.device, loaded=True)
 
 
-def _graph(data: Data, recipe: Recipe) -> list[Tensor]:
+def model_graph(data: Data, recipe: Recipe) -> list[Tensor]:
     """The model's arguments after `x`."""
     edge_index, weight = data.edge_index, None
     if recipe.model == "gcn" and data.edge_weight is not None:
@@ -88,7 +65,7 @@ def _graph(data: Data, recipe: Recipe) -> list[Tensor]:
     return [edge_index] if weight is None else [edge_index, weight]
 
 
-def _features(x: Tensor, normalize: bool) -> Tensor:
+def model_features(x: Tensor, normalize: bool) -> Tensor:
     if x.dim() != 2:
         raise ValueError(f"data.x must have shape [nodes, features], got {list(x.shape)}")
     x = x.detach().to(torch.get_default_dtype())
@@ -104,34 +81,3 @@ def _features(x: Tensor, normalize: bool) -> Tensor:
     totals = torch.zeros(len(x), device=x.device).index_add_(0, rows, x.values().abs())
     x.values().div_(totals.masked_fill_(totals == 0, 1)[rows])
     return x
-
-
-def _classes(data: Data) -> Tensor:
-    num_nodes, y = len(data.x), data.y
-    if y.is_floating_point() or y.shape not in [(num_nodes,), (num_nodes, 1)]:
-        raise ValueError(f"data.y must hold an integer class for each of {num_nodes} nodes, got {_describe(y)}")
-    return y.flatten().long()
-
-
-def _splits(data: Data, y: Tensor, device: torch.device) -> list[_Split]:
-    num_nodes = len(y)
-    taken = torch.zeros(num_nodes, dtype=torch.bool, device=y.device)
-    splits = []
-    for name in _MASKS:
-        mask = data[name]
-        if mask.dtype != torch.bool or mask.shape != (num_nodes,):
-            raise ValueError(f"data.{name} must hold a bool for each of {num_nodes} nodes, got {_describe(mask)}")
-        if not mask.any():
-            raise ValueError(f"data.{name} selects no node")
-        if (shared := mask & taken).any():
-            raise ValueError(f"Node {int(shared.nonzero()[0])} is in data.{name} and in another split")
-        taken |= mask
-        labels = y[mask]
-        if labels.min() < 0:
-            raise ValueError(f"data.{name} selects a node of class {int(labels.min())}: classes count from 0")
-        splits.append(_Split(mask.nonzero().view(-1).to(device), labels.to(device)))
-    return splits
-
-
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} of shape {list(tensor.shape)}"

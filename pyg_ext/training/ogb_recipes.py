@@ -18,6 +18,7 @@ _GCN = {
         _ARXIV, hidden_channels=512, num_layers=5, residual=True, learning_rate=5e-4, weight_decay=5e-4, epochs=2000
     ),
     ("ogbn-products", "paper"): replace(_NODES, epochs=300),
+    ("synthetic", "paper"): replace(_NODES, epochs=100),
     ("ogbn-proteins", "paper"): replace(_NODES, dropout=0.0, eval_every=5, epochs=1000),
     ("ogbl-ddi", "paper"): replace(
         _NODES, num_layers=2, learning_rate=0.005, batch_size=65_536, clip_norm=1.0, eval_every=5, epochs=200
@@ -49,6 +50,7 @@ _FOR_NODE_TASKS = (
     "temperature",
     "symmetrize",
     "normalize_features",
+    "fanout",
 )
 
 

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from pyg_ext.datasets.own_graph import OwnGraph
+from pyg_ext.training import ranks
 from pyg_ext.training.devices import resolve_device
 from pyg_ext.training.experiment import Summary, run_experiment
 from pyg_ext.training.node_task import NodeTask
 from pyg_ext.training.recipes import ModelName, Recipe
 from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.sampled_task import SampledTask
 
 _DATASET = "own graph"
 _GRAPH_FILE = "graph.pt"
@@ -37,9 +39,10 @@ def train(
     state = graph.state()
     source = {"digest of the encoded graph": state["digest"]}
     summary = run_experiment(_DATASET, graph.data, recipe, seeds, out=out, source=source, **options)
-    run = RunFolder.open(out)
-    with run.locked(), run.writing(_GRAPH_FILE) as path, path.open("wb") as file:
-        torch.save(state, file)
+    if ranks.rank() == 0:
+        run = RunFolder.open(out)
+        with run.locked(), run.writing(_GRAPH_FILE) as path, path.open("wb") as file:
+            torch.save(state, file)
     return summary
 
 
@@ -85,13 +88,14 @@ def predict(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> 
     if not (folder.path / _GRAPH_FILE).exists():
         raise ValueError(f"{folder.path} has not finished: repeat its train command with --resume")
     graph, device = OwnGraph.from_state(_load(folder.path / _GRAPH_FILE)), resolve_device(device)
-    task = NodeTask(graph.data, Recipe(**settings["recipe"]), device)
+    recipe = Recipe(**settings["recipe"])
+    task = (SampledTask if recipe.fanout else NodeTask)(graph.data, recipe, device)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model = task.build_model().to(device).eval()
         total = torch.zeros(len(graph.ids), len(graph.classes), device=device)
         for seed in settings["seeds"]:
             model.load_state_dict(_load(folder.path / f"seed-{seed}" / "best.pt"))
-            total += task.logits(model).softmax(dim=1)
+            total += task.logits(model).softmax(dim=1).to(device)
     confidences, classes = total.div_(len(settings["seeds"])).max(dim=1)
     return Predictions(graph.ids, [graph.classes[each] for each in classes.tolist()], confidences.tolist())
 

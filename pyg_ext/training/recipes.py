@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 ModelName = Literal["gcn", "gat"]
+DEFAULT_BATCH_SIZE = 1024  # of the command, when it samples
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Recipe:
         weight_decay: The L2 penalty.
         decay_first_layer_only: Apply the L2 penalty to the first layer alone.
         clip_norm: Scale a longer gradient down to this norm; `None` never does.
-        batch_size: The graphs or edges in a step; `None` takes them all.
+        fanout: Train on sampled neighbourhoods, drawing this many neighbours at each hop (-1 for all), one hop for
+            each layer. `None` trains on the whole graph. Node tasks only.
+        batch_size: The graphs, edges or sampled nodes in a step, for each rank; `None` takes them all.
         eval_every: Evaluate after every so many epochs, and after the last.
         epochs: The most epochs to train.
         patience: Stop after this many epochs with neither a better validation score nor a lower
@@ -63,6 +66,7 @@ class Recipe:
     weight_decay: float = 5e-4
     decay_first_layer_only: bool = False
     clip_norm: float | None = None
+    fanout: tuple[int, ...] | None = None
     batch_size: int | None = None
     eval_every: int = 1
     epochs: int = 200
@@ -90,7 +94,23 @@ class Recipe:
             self._require(name, getattr(self, name) > 0, "above 0")
         for name in ["weight_decay", "consistency", "smoothing_hops"]:
             self._require(name, getattr(self, name) >= 0, "at least 0")
+        if self.fanout is not None:
+            counts = isinstance(self.fanout, tuple | list) and all(
+                isinstance(count, int) and (count >= 1 or count == -1) for count in self.fanout
+            )
+            self._require("fanout", counts, "a list of whole numbers from 1, or -1 for all")
+            self._require(
+                "fanout", len(self.fanout) == self.num_layers, f"a count for each of {self.num_layers} layers"
+            )
+            object.__setattr__(self, "fanout", tuple(self.fanout))  # JSON has only lists.
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise ValueError(f"{name} must be {expected}, got {getattr(self, name)!r}")
+
+
+def refuse_whole_graph_fields(recipe: Recipe) -> None:
+    """Raise if `recipe` sets a field that sampled training can't serve."""
+    for name in ("smoothing_hops", "consistency", "passes"):
+        if getattr(recipe, name) != (default := getattr(Recipe, name)):
+            raise ValueError(f"{name} needs the whole graph in each step: set it to {default}, or leave fanout out")

@@ -40,6 +40,9 @@ class Task(ABC):
     def evaluate(self, model: nn.Module) -> Scores:
         """Called in evaluation mode, without gradients."""
 
+    def require_room(self, model: nn.Module) -> None:  # noqa: B027 (most tasks have small steps)
+        """Raise `MemoryError` if a step can't fit."""
+
     def clipped_together(self, model: nn.Module) -> Iterable[Iterable[Tensor]]:
         """The groups of parameters whose gradient norms `Recipe.clip_norm` limits, each on its own."""
         return [model.parameters()]

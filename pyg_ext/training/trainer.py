@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pyg_ext.training import ranks
 from pyg_ext.training.devices import clock, resolve_device
 from pyg_ext.training.dispatch import task_for
 from pyg_ext.training.recipes import Recipe
@@ -29,6 +30,7 @@ class Trainer:
 
     def __init__(self, data: Any, recipe: Recipe, device: str | torch.device = "cpu") -> None:
         self.recipe, self.device = recipe, resolve_device(device)
+        ranks.require_sampling(recipe)
         self.task = task_for(data, recipe, self.device)
         self.model = self.task.build_model().to(self.device)
         self.optimizer = _adam(self.model, recipe)
@@ -51,7 +53,7 @@ class Trainer:
         self.model.eval()
         due = number % self.recipe.eval_every == 0 or number == self.recipe.epochs
         with torch.no_grad():
-            scores = self.task.evaluate(self.model) if due else ()
+            scores = ranks.from_first(lambda: self.task.evaluate(self.model)) if due else ()
         epoch = Epoch(number, clock(self.device) - start, train_loss, *scores)
         if not math.isfinite(train_loss + (epoch.valid or 0) + (epoch.valid_loss or 0)):
             raise FloatingPointError(f"The loss is not finite in epoch {number}: lower the learning rate")
@@ -73,7 +75,7 @@ class Trainer:
             total, steps = total + loss.detach(), steps + 1
         if not steps:
             raise ValueError("The training split gave no batch to learn from")
-        return total.item() / steps
+        return ranks.mean(total.item() / steps)
 
     def _record(self, epoch: Epoch) -> bool:
         """Add an epoch to the history, and say whether it is the best so far."""

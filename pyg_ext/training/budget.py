@@ -1,0 +1,83 @@
+"""Refusing a job that can't fit in memory, and naming the flag that would make it fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from pyg_ext.datasets.source import Size
+from pyg_ext.nn.memory import available_bytes
+from pyg_ext.training.blocks import Block
+from pyg_ext.training.recipes import DEFAULT_BATCH_SIZE, Recipe
+from pyg_ext.training.task import build_network
+
+_KERNELS_AND_BUFFERS = 270_000_000  # What Numba, the matrix library and malloc add to a process that trains.
+_FLOAT = 4
+
+
+def data_bytes(size: Size) -> int:
+    """`x`, `edge_index`, and the labels with their splits."""
+    return size.nodes * (_FLOAT * size.features + 27) + 16 * size.edges
+
+
+def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device) -> int:
+    """An estimate of the least memory that full-batch training adds to a process that holds the data."""
+    with torch.device("meta"):
+        network = build_network(recipe, size.features, size.outputs)
+    further_passes = (recipe.passes - 1) * network.step_bytes(size.nodes, 0, device)
+    libraries = _KERNELS_AND_BUFFERS if device.type == "cpu" else 0
+    return network.step_bytes(size.nodes, size.edges, device) + further_passes + libraries
+
+
+def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loaded: bool) -> None:
+    """Raise `MemoryError` if full-batch training can't fit. `loaded` says that the data is on the device already."""
+    data, left = 0 if loaded else data_bytes(size), available_bytes(device)
+    if (needed := data + full_batch_bytes(recipe, size, device)) > left:
+        remedy = _sample_instead(recipe)
+        heads = recipe.heads if recipe.model == "gat" else 1
+        for width in (heads * each for each in _halves(recipe.hidden_channels // heads)):
+            if data + full_batch_bytes(replace(recipe, hidden_channels=width), size, device) <= left:
+                remedy += f", or narrow the model with --hidden-channels {width}"
+                break
+        raise _refusal("Full-batch training", needed, left, device, remedy)
+    if device.type != "cpu" and data > (left := available_bytes(cpu := torch.device("cpu"))):
+        raise _refusal("Loading the graph", data, left, cpu, _sample_instead(recipe))
+
+
+def sampled_bytes(model: Any, blocks: list[Block], sparse_input: bool) -> int:
+    """An estimate of the least memory that a step on these blocks takes."""
+    floats = 4 * sum(parameter.numel() for parameter in model.parameters())
+    for depth, (block, conv) in enumerate(zip(blocks, model.convs, strict=True)):
+        inputs = 0 if sparse_input and depth == 0 else model.widths[depth]
+        if block.weight is None:  # Attention projects every source, and has a gradient for each.
+            floats += block.num_sources * (inputs + 2 * conv.heads * conv.out_channels)
+        else:
+            floats += (block.num_sources + block.num_targets) * inputs
+        floats += block.num_targets * model.widths[depth + 1]
+    return _FLOAT * floats + 32 * sum(block.edge_index.size(1) for block in blocks)
+
+
+def require_room_for_batch(step_bytes: Callable[[int], int], batch_size: int, device: torch.device) -> None:
+    """Raise `MemoryError` if a sampled step can't fit. `step_bytes` estimates one from its batch size."""
+    if (needed := step_bytes(batch_size)) > (left := available_bytes(device)):
+        # Half of what is left, because batches vary.
+        smaller = next((size for size in _halves(batch_size) if 2 * step_bytes(size) <= left), None)
+        remedy = f"use --batch-size {smaller}" if smaller else "lower --fanout or --hidden-channels"
+        raise _refusal(f"A batch of {batch_size:,} nodes", needed, left, device, remedy)
+
+
+def _halves(number: int) -> Iterator[int]:
+    while number := number // 2:
+        yield number
+
+
+def _sample_instead(recipe: Recipe) -> str:
+    fanout = ",".join(str(max(15 - 5 * hop, 5) if hop < 3 else 1) for hop in range(recipe.num_layers))
+    return f"sample with --fanout {fanout} --batch-size {DEFAULT_BATCH_SIZE}"
+
+
+def _refusal(job: str, needed: int, left: int, device: torch.device, remedy: str) -> MemoryError:
+    return MemoryError(
+        f"{job} needs about {needed / 1e9:,.2f} GB on {device}, and {left / 1e9:,.2f} GB is free: {remedy}"
+    )

@@ -1,0 +1,91 @@
+"""The processes that torchrun starts for one job. Outside `joined`, this process is the only one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pyg_ext.training.recipes import Recipe
+
+Result = TypeVar("Result")
+
+# The other ranks wait while one converts a set or evaluates. gloo notices a rank's death at once all the same.
+_LONGEST_WAIT = timedelta(days=1)
+_messages: Any = None  # The group for everything but gradients.
+
+
+def launched() -> bool:
+    """Whether torchrun started this process as one of several."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[torch.device]:
+    """Under torchrun, share all training in this block with the other ranks. Gives this rank's device."""
+    global _messages
+    if not launched():
+        yield device
+        return
+    if device.type == "cuda":
+        device = _own_gpu(device)
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    _messages = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    try:
+        yield device
+    finally:
+        _messages = None
+    dist.destroy_process_group()  # Not after a failure: it could wait for ranks that wait for this one.
+
+
+def _own_gpu(device: torch.device) -> torch.device:
+    local, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if local > gpus:
+        raise ValueError(f"Each rank needs a GPU of its own, and this machine has {gpus}: lower --nproc-per-node")
+    if device.index is None:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    if local > 1:
+        raise ValueError(f"{local} ranks can't share {device}: give --device cuda, and each takes its own")
+    return device
+
+
+def rank() -> int:
+    return 0 if _messages is None else dist.get_rank()
+
+
+def count() -> int:
+    return 1 if _messages is None else dist.get_world_size()
+
+
+def require_sampling(recipe: Recipe) -> None:
+    if count() > 1 and recipe.fanout is None:
+        raise ValueError("Several ranks share only sampled training on nodes: give --fanout, or start one process")
+
+
+def from_first(work: Callable[[], Result]) -> Result:
+    """Run `work` on rank 0 alone, and give every rank its result. If it raises there, the others exit."""
+    if count() == 1:
+        return work()
+    outcome: list[Result] = []
+    try:
+        if rank() == 0:
+            outcome.append(work())
+    finally:
+        first = _gather(outcome)[0]
+    if not first:
+        raise SystemExit(1)
+    return first[0]
+
+
+def mean(value: float) -> float:
+    return value if count() == 1 else sum(_gather(value)) / count()
+
+
+def _gather(value: Result) -> list[Result]:
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value, group=_messages)
+    return values

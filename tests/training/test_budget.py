@@ -1,0 +1,64 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from pyg_ext.cli import app
+from pyg_ext.datasets import Size, synthetic_graph, synthetic_source
+from pyg_ext.training import Recipe, Trainer, budget, recipe_for, run_experiment
+from pyg_ext.training.devices import peak_bytes
+from pyg_ext.training.preparing import prepare
+
+CPU = torch.device("cpu")
+PRODUCTS = replace(synthetic_source(Size(2_449_029, 123_718_280, 100, 47)), load=lambda: "loaded")
+
+
+@pytest.fixture
+def leave(monkeypatch):
+    return lambda size: monkeypatch.setattr(budget, "available_bytes", lambda device: size)
+
+
+def test_the_command_refuses_before_it_generates(tmp_path):
+    arguments = ["train", "synthetic", "--num-nodes", "2000000000", "--out", str(tmp_path / "run")]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 1
+    assert re.fullmatch(r"Error: .* needs about [\d,.]+ GB .* --fanout 15,10,5 --batch-size 1024\n", result.stderr)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("model", "enough"), [("gcn", 16e9), ("gat", 20e9)])
+def test_the_width_that_is_offered_fits(leave, model, enough):
+    recipe = recipe_for("synthetic", model)
+    leave(enough)
+    assert prepare(PRODUCTS, recipe, CPU) == "loaded"
+    leave(12e9)
+    with pytest.raises(MemoryError, match=r"12\.00 GB is free") as refusal:
+        prepare(PRODUCTS, recipe, CPU)
+    width = int(re.search(r"--hidden-channels (\d+)", str(refusal.value))[1])
+    assert prepare(PRODUCTS, replace(recipe, hidden_channels=width), CPU) == "loaded"
+
+
+def test_data_in_memory_is_refused_too(leave, tmp_path):
+    leave(1000)
+    with pytest.raises(MemoryError, match="--fanout 15,10 "):
+        run_experiment("graph", synthetic_graph(100, 400), Recipe(), [0], out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+def test_the_batch_size_that_is_offered_fits(leave, model):
+    data = synthetic_graph(20_000, 200_000, 150, 7)
+    recipe = Recipe(model, hidden_channels=15, heads=3, fanout=(5, 5), batch_size=1024, epochs=1)
+
+    def measured(batch_size):
+        trainer = Trainer(data, replace(recipe, batch_size=batch_size))
+        losses = trainer.task.losses(trainer.model)
+        next(losses).backward()
+        return peak_bytes(lambda: next(losses).backward(), CPU)
+
+    leave(4e6)
+    with pytest.raises(MemoryError, match="A batch of 1,024 nodes") as refusal:
+        run_experiment("graph", data, recipe, [0])
+    assert measured(int(re.search(r"--batch-size (\d+)", str(refusal.value))[1])) < 4e6 < measured(1024)
