@@ -164,7 +164,7 @@ class AttentionLayer(Layer):
         return self.propagate(edge_index, x=x, alpha=alpha, size=size), alpha
 
     def _by_head(self, lin: Any, x: Tensor, name: str = "x") -> Tensor:
-        return project(lin, x, name).view(-1, self.heads, self.out_channels)
+        return project(lin, x, name).view(x.size(0), self.heads, self.out_channels)
 
     def _normalize(self, scores: Tensor, index: Tensor, ptr: OptTensor, dim_size: int | None) -> Tensor:
         weights = segment_softmax(widened(scores), index, ptr, dim_size)

@@ -11,8 +11,8 @@ from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Activate, Activation, Dropout, Kernels, Norm
 from pyg_ext.ops.dropping import draw_seed
-from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import is_transformed, kernels_for
+from pyg_ext.ops.operation import Operation, Tensors, spelled_out, suits_kernels
+from pyg_ext.ops.routing import kernels_for
 
 
 def normalize_and_activate(
@@ -117,11 +117,10 @@ class _FromOutput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensors:
         (step, kernels), (output,) = ctx.call, ctx.saved_tensors
-        if not (torch.is_grad_enabled() or is_transformed()) and torch._C._has_storage(grad):
-            grad = grad.contiguous()
+        if suits_kernels([grad]):
+            grad = spelled_out([grad])[0].contiguous()
             kernels.activate_backward_in_place(output, step, grad)
             return grad, None, None
-        # A kernel's backward can be neither differentiated nor batched.
         grad = reference.activate(grad, step._replace(activation=Activation.NONE))
         if step.activation == Activation.NONE:
             return grad, None, None

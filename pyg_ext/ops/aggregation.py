@@ -62,7 +62,9 @@ def checked_edge_weight(edge_weight: Tensor, edge_index: Tensor) -> Tensor:
 
 
 def sum_messages(edges: Edges, message: Message, bias: Tensor | None = None) -> Tensor:
-    """Each target's sum of messages, plus `bias`. The caller has checked the message's shapes."""
+    """Each target's sum of messages, plus `bias`. The caller has checked the message's other shapes."""
+    if message.x.size(0) != edges.num_sources:  # a module that a user put in a layer may return anything
+        raise ValueError(f"Got features for {message.x.size(0)} nodes, but the graph has {edges.num_sources} sources")
     return _Aggregate()(edges, *message, broadcast(bias, "bias", message.x.shape[1:]))[0]
 
 

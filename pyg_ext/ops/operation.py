@@ -33,7 +33,7 @@ class Operation(ABC):
     def forward(
         self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
     ) -> tuple[tuple[Tensor, ...], Tensors]:
-        """The outputs, and what backward needs besides the inputs. Users write into outputs, so none is both."""
+        """The outputs, and what backward needs besides the inputs. An output that users see is never both."""
 
     @abstractmethod
     def backward(
@@ -64,6 +64,7 @@ class Operation(ABC):
         for_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
         if kernels is None:
             return self.narrowed(run_compiled(self, structure, for_backward, inputs), dtype)
+        inputs = spelled_out(inputs)
         graph: Any = structure and structure.graph(kernels)
         if for_backward:
             return self.narrowed(_Fused.apply(self, kernels, graph, *inputs), dtype)
@@ -92,6 +93,18 @@ def _widened(inputs: Tensors) -> tuple[Tensor | None, ...]:
     return tuple([x if x is None or x.dtype == dtype or not x.is_floating_point() else x.to(dtype) for x in inputs])
 
 
+def spelled_out(tensors: Tensors) -> tuple[Any, ...]:
+    """The kernels read raw memory. But the gradient of `sgn` has none, and `conj().imag` leaves out its minus sign."""
+    return tuple([x.clone() if x is not None and (x._is_zerotensor() or x.is_neg()) else x for x in tensors])
+
+
+def suits_kernels(grads: Tensors) -> bool:
+    """Whether a kernel can serve this backward pass. It can be neither differentiated nor batched."""
+    if torch.is_grad_enabled() or is_transformed():
+        return False
+    return all(grad is None or (type(grad) in PLAIN_TYPES and torch._C._has_storage(grad)) for grad in grads)
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, kernels: Kernels, graph: Graph, *inputs: Any) -> tuple[Tensor, ...]:
@@ -105,19 +118,21 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
-        operation, kernels, graph, num_inputs = ctx.call
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        operation, kernels, graph, num_inputs = ctx.call
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.call  # as torch frees the saved tensors, or each loss that a user keeps would keep its graph
         inputs, saved = tensors[:num_inputs], tensors[num_inputs:]
         given = [grad for grad in grads if grad is not None]
         if not given:
             return (None,) * (3 + num_inputs)
-        # A kernel's backward can be neither differentiated nor batched.
-        if torch.is_grad_enabled() or is_transformed() or not torch._C._has_storage(given[0]):
+        grads = tuple([grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads])
+        if not suits_kernels(grads):
             inputs = list(inputs)
             for at, (shape, dtype) in ctx.blanks.items():
                 inputs[at] = torch.zeros(shape, dtype=dtype, device=given[0].device, requires_grad=needed[at])
             return None, None, None, *_reference_backward(operation, graph, needed, grads, inputs)
-        return None, None, None, *operation.backward(kernels, graph, needed, grads, saved, *inputs)
+        return None, None, None, *operation.backward(kernels, graph, needed, spelled_out(grads), saved, *inputs)
 
 
 def _reference_backward(

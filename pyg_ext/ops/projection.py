@@ -24,6 +24,8 @@ _MIN_ROWS = 256
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, faster for many rows on a CPU, and for sparse `x`. Widths are checked already."""
     if x.layout != torch.strided:
+        if x.dim() != 2 or x.dense_dim():  # its entries are not single values with a row and a column
+            return linear(x.to_dense(), weight, bias)
         index, values = entries(x)
         edges = Edges(index, x.size(1), x.size(0), source_row=1)
         return sum_messages(edges, Message(weight.t(), values), bias)

@@ -10,11 +10,8 @@ def segments(
 ) -> Structure:
     """`dim` of `data` in `count` segments: by `ptr` if it is given, and otherwise by `index`, called `name`."""
     groups = None if index is None else Groups(index, data.size(dim), count, name)
-    chosen, chosen_name = (groups, name) if ptr is None else (Offsets(ptr, data.size(dim)), "ptr")
+    chosen = groups if ptr is None else Offsets(ptr, data.size(dim))
     if chosen is None:
         raise ValueError(f"Pass '{name}' or 'ptr', to say which elements belong together")
-    if chosen.index.device != data.device:
-        raise ValueError(
-            f"'{chosen_name}' is on {chosen.index.device}, but the data is on {data.device}; move it there with .to()"
-        )
+    chosen.check_device(data)
     return chosen

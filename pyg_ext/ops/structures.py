@@ -1,6 +1,8 @@
 """The index arguments of a call, turned on demand into a cached `Graph` or a plain `EdgeList`."""
 
+import operator
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,14 +92,14 @@ class Edges(Structure):
         source_row: int = 0,
     ) -> None:
         check_edge_index(index)
-        check_node_count(num_sources)
-        check_node_count(num_targets)
         self.index = _plain(index)
         self.num_sources = num_sources
-        self.num_targets = num_targets
-        self.num_loops = num_loops
+        self.num_targets = _plain_count(num_targets)
+        self.num_loops = _plain_count(num_loops)
         self.source_row = source_row
-        self.num_edge_ids = index.size(1) + (num_loops or 0)
+        self.num_edge_ids = index.size(1) + (self.num_loops or 0)
+        check_node_count(self.num_sources)
+        check_node_count(self.num_targets)
 
     @property
     def sizes(self) -> tuple[int | None, ...]:
@@ -144,7 +146,7 @@ class Groups(Structure):
         self.num_edge_ids = length
         self.name = name
         self.has_static_rows = num_segments is not None
-        self._num_segments = num_segments
+        self._num_segments = _plain_count(num_segments)
 
     @property
     def sizes(self) -> tuple[int | None, ...]:
@@ -208,3 +210,10 @@ class Offsets(Structure):
 def _plain(index: Tensor) -> Tensor:
     """PyG's `EdgeIndex` and `Index` wrap the tensor that owns the memory."""
     return index if type(index) is Tensor else getattr(index, "_data", index)
+
+
+def _plain_count(count: Any) -> Any:
+    """Users pass NumPy's integers, and tensors such as `index.max() + 1`. A traced size must stay what it is."""
+    if count is None or isinstance(count, (int, torch.SymInt)) or torch.jit.is_tracing():
+        return count
+    return operator.index(count)

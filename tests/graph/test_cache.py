@@ -89,6 +89,19 @@ def test_a_graph_dies_with_its_tensor_and_needs_no_collector(device):
         gc.enable()
 
 
+def test_a_loss_that_is_kept_lets_its_graph_go_after_the_last_backward():
+    x, edge_index = torch.ones(10, 7, requires_grad=True), random_edges(10, 30)
+    loss, graph = ops.aggregate(x, edge_index).sum(), weakref.ref(graph_of(edge_index))
+    expected = 2 * dense_sum(x.detach(), edge_index.flip(0))
+    del edge_index
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_agree(x.grad, expected)
+    assert graph() is None
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
 def test_slices_of_one_tensor_do_not_pile_up():
     edge_index = random_edges(10, 100)
     graphs = [weakref.ref(graph_of(edge_index[:, start : start + 5])) for start in range(50)]

@@ -324,6 +324,12 @@ def test_a_bipartite_graph_against_the_flow():
     assert_same(*twins("GATConv", flow="target_to_source"), x, random_edges(5, EDGES, NODES), routes=["auto"])
 
 
+@pytest.mark.parametrize("name", [*ATTENTION, *ROOTED])
+def test_a_pair_of_equal_sizes_against_the_flow(name):
+    x, edge_index = sample()
+    assert_same(*twins(name, flow="target_to_source"), (x, sample()[0]), edge_index)
+
+
 def test_gat_without_edge_dim_ignores_edge_features():
     assert_same(*twins("GATConv"), *sample(), torch.rand(EDGES))
 
