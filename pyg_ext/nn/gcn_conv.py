@@ -27,8 +27,6 @@ class GCNConv(NormalizedLayer, pyg.GCNConv):
         **kwargs: Those of `MessagePassing`.
     """
 
-    norm = "sym"  # for a stock layer that becomes one of ours
-
     def __init__(
         self,
         in_channels: int,
@@ -53,7 +51,8 @@ class GCNConv(NormalizedLayer, pyg.GCNConv):
         `edge_index` is `[2, E]`, with `edge_weight [E]`; or a sparse matrix `[N, N]` or a dense batch `[B, N, N]`,
         whose rows are targets and whose entries are weights.
         """
-        norm = _checked_norm(self.norm) if self.normalize else None
+        # A stock layer that became one of ours has no `norm`, and a subclass may have a module of that name.
+        norm = _checked_norm(self.__dict__.get("norm", "sym")) if self.normalize else None
         loop_fill = (2.0 if self.improved else 1.0) if self.normalize and self.add_self_loops else None
         return self._convolve(x, edge_index, edge_weight, norm, loop_fill, self.lin, self.bias)
 

@@ -166,6 +166,21 @@ def test_subclass_that_overrides_only_forward_is_fused_and_can_be_explained():
     assert_agree(*(explain(layer, GNNExplainer(3), x.detach(), edge_index) for layer in (ours, stock)), tolerance=1e-3)
 
 
+def test_subclass_with_a_module_called_norm():
+    class Normalized(pyg_ext.nn.GCNConv):
+        def __init__(self):
+            super().__init__(WIDTH, 7)
+            self.norm = torch.nn.LayerNorm(7, elementwise_affine=False)
+
+        def forward(self, x, edge_index):
+            return self.norm(super().forward(x, edge_index))
+
+    ours, stock = Normalized(), twins("GCNConv")[1]
+    ours.load_state_dict(stock.state_dict())
+    stock.register_forward_hook(lambda module, args, out: ours.norm(out))
+    assert_same(ours, stock, *sample())
+
+
 @pytest.mark.parametrize("step", ["message", "propagate"])
 def test_step_replaced_on_an_instance(step):
     layers = twins("GCNConv")
