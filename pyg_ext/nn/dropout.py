@@ -10,4 +10,7 @@ class Dropout(torch.nn.Dropout):
     """`torch.nn.Dropout` in one pass and with no stored mask. Its functional form is `pyg_ext.ops.dropout`."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, torch.fx.Proxy) and (name := input.tracer.path_of_module(self)):
+            # Stay one step, as torch's own does: tracing on would fix the mode, and drop values in evaluation too.
+            return input.tracer.create_proxy("call_module", name, (input,), {})
         return dropout(input, self.p, self.training, self.inplace)

@@ -15,6 +15,8 @@ from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import current_route, is_fused
 from pyg_ext.ops.sparse import entries, with_values
 
+_MIN_VALUES = 4096  # below this, torch's lower overhead wins on a CPU
+
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.dropout`, repeatable from torch's seed. A sparse tensor stays sparse."""
@@ -28,11 +30,19 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if input.layout != torch.strided and not input.is_nested:
         index, values = entries(input)
         dropped = with_values(input, index, dropout(values, p))
-    elif input.is_nested or not (current_route() == "reference" or is_fused(input)):
-        return torch.nn.functional.dropout(input, p, True, inplace)  # faster than the hash in plain torch
+    elif _is_left_to_torch(input):
+        return torch.nn.functional.dropout(input, p, True, inplace)
     else:
         (dropped,) = _Dropout(float(p))(None, input, draw_seed(input.device))
     return input.copy_(dropped) if inplace else dropped
+
+
+def _is_left_to_torch(x: Tensor) -> bool:
+    """Where no kernel runs, torch's dropout is faster than the hash in plain torch."""
+    route = current_route()
+    if x.is_nested or not (route == "reference" or is_fused(x)):
+        return True
+    return route == "auto" and x.is_cpu and not torch.compiler.is_compiling() and x.numel() < _MIN_VALUES
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ from pyg_ext.kernels.interface import Message
 from pyg_ext.ops.routing import current_route, kernel_obstacle
 from pyg_ext.ops.structures import Edges
 
-_MAX_VALUES = 2**17  # edges × width, counting an edge's indices as four values
+_MAX_VALUES = 2**17  # edges × width, counting an edge's indices as four values, except at width 1
 _MAX_NORMALIZED_EDGES = 256  # a built graph knows its degrees, so it pays sooner
 
 
@@ -18,7 +18,7 @@ def is_tiny(edges: Edges, x: Tensor, is_normalized: bool) -> bool:
         and edges.num_loops is None
         and x.dim() == 2
         and not torch.compiler.is_compiling()
-        and edges.num_edge_ids * (x.size(1) + 4) <= _MAX_VALUES
+        and edges.num_edge_ids * (1 if x.size(1) == 1 else x.size(1) + 4) <= _MAX_VALUES
         and (not is_normalized or edges.num_edge_ids <= _MAX_NORMALIZED_EDGES)
         and x.dtype in (torch.float32, torch.float64)
         and current_route() == "auto"

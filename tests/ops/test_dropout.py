@@ -35,6 +35,22 @@ def test_it_repeats_from_the_seed_and_stores_no_mask(device):
     assert max(part.numel() for part in saved) == 2  # the seed
 
 
+@pytest.mark.parametrize(("size", "is_torchs"), [(100, True), (5000, False)])
+def test_only_small_tensors_are_left_to_torch(size, is_torchs):
+    outputs = []
+    for function in (dropout, torch.nn.functional.dropout):
+        torch.manual_seed(0)
+        outputs.append(function(torch.ones(size)))
+    assert torch.equal(*outputs) == is_torchs
+
+
+def test_a_model_traced_by_fx_follows_its_mode():
+    x, model = torch.ones(100), torch.fx.symbolic_trace(torch.nn.Sequential(Dropout()))
+    assert model(x).unique().tolist() == [0, 2]
+    assert torch.equal(model.eval()(x), x)
+
+
+@pyg_ext.backend("fused")
 def test_limits_and_modes():
     x = torch.randn(5, 7)
     assert dropout(x, 0.0) is x
@@ -46,12 +62,14 @@ def test_limits_and_modes():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pyg_ext.backend("fused")
 def test_dtypes(device, dtype):
     out = dropout(torch.ones(100, dtype=dtype, device=device))
     assert out.dtype == dtype
     assert out.unique().tolist() == [0, 2]
 
 
+@pyg_ext.backend("fused")
 def test_in_place():
     leaf = torch.ones(100, requires_grad=True)
     x = leaf * 1
@@ -75,7 +93,8 @@ def test_second_derivative_and_vmap():
         torch.manual_seed(1)
         return dropout(x.sin())
 
-    assert torch.autograd.gradgradcheck(run, torch.randn(20, dtype=torch.float64, requires_grad=True))
+    with pyg_ext.backend("fused"):
+        assert torch.autograd.gradgradcheck(run, torch.randn(20, dtype=torch.float64, requires_grad=True))
     first, second = torch.vmap(dropout, randomness="different")(torch.ones(2, 100))
     assert not torch.equal(first, second)
 
