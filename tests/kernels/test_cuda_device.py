@@ -169,11 +169,12 @@ def test_addresses_past_2_to_the_31():
 def test_a_hidden_write_stops_the_program_and_names_the_cause():
     program = """
 import torch
-from pyg_ext import ops
+from pyg_ext import backend, ops
 x, edge_index = torch.ones(3, 1).cuda(), torch.tensor([[0, 1], [1, 2]]).cuda()
-ops.aggregate(x, edge_index)
-edge_index.data[0] = edge_index[0].flip(0)
-print("answer", ops.aggregate(x, edge_index).tolist())
+with backend("fused"):
+    ops.aggregate(x, edge_index)
+    edge_index.data[0] = edge_index[0].flip(0)
+    print("answer", ops.aggregate(x, edge_index).tolist())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert result.returncode != 0

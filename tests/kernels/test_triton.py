@@ -6,6 +6,7 @@ Triton chooses between the two when it is imported, so each has a process of its
 import importlib.util
 import multiprocessing
 import os
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_ext import ops
+from pyg_ext.kernels.interface import Dropout
 from pyg_ext.ops import operation, routing
 from tests.kernels import test_cuda_kernels as corners
 from tests.kernels import test_parity as parity
@@ -124,7 +125,7 @@ def compile_everything(capability, dtype, shape):
         module.launch = compile_only
     with mock.patch.object(parity, "assert_agree"), mock.patch.multiple(kernels.pieces, MIN_LENGTH=2, MAX_LENGTH=2):
         corners.check_everything((corners.GRAPH[0].clone(), 9, 7), shape, CPU, dtype)
-        ops.dropout(torch.ones(3, dtype=dtype))
+        kernels.dropout(torch.ones(3, dtype=dtype), Dropout(0.5, torch.tensor([1, 2])))
     # Only a kernel that is launched has arguments to keep from being specialised on.
     launched = [x for module in modules for x in vars(module).values() if isinstance(x, triton.JITFunction)]
     return {kernel.__name__ for kernel in launched if kernel.do_not_specialize}, built
@@ -145,4 +146,4 @@ def test_every_kernel_compiles_without_atomics(compiled, capability, dtype, shap
     assert set(built) == names
     for name, ptx in built.items():
         assert f".target sm_{capability}" in ptx
-        assert not any(f"{operation}.global" in ptx for operation in ("atom", "red")), name
+        assert not re.search(r"\b(atom|red)\.", ptx), name
