@@ -102,6 +102,8 @@ class Activate(NamedTuple):
 
 
 class Kernels(Witness, Protocol):
+    MIN_MATMUL_WORK: int  # with fewer multiplications, torch's lower overhead beats `matmul`
+
     def build_graph(
         self, source: Tensor, target: Tensor, num_sources: int, num_targets: int, num_loops: int | None
     ) -> Graph:

@@ -12,12 +12,10 @@ from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import kernel_obstacle
+from pyg_ext.ops.routing import kernel_obstacle, load_kernels
 from pyg_ext.ops.sparse import entries
 from pyg_ext.ops.structures import Edges
 
-# Below this many multiplications or rows, torch's lower overhead wins. A compiled call must not depend on its size.
-_MIN_WORK = 2**23
 _MIN_ROWS = 256
 
 
@@ -32,7 +30,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
         x.is_cpu
         and x.dim() == 2
-        and (torch.compiler.is_compiling() or (x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= _MIN_WORK))
+        and (torch.compiler.is_compiling() or _is_large(x, weight))  # a compiled call must not depend on its size
         and kernel_obstacle(x) is None
         and x.dtype == weight.dtype
         and x.element_size() >= 4
@@ -40,6 +38,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ):
         return _Linear()(None, x, weight, broadcast(bias, "bias", weight.shape[:1]))[0]
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    return x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= load_kernels("cpu").MIN_MATMUL_WORK
 
 
 @dataclass(frozen=True)

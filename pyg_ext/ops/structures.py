@@ -111,7 +111,8 @@ class Edges(Structure):
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """The sources and targets of the input's edges."""
-        return self.index[self.source_row], self.index[1 - self.source_row]
+        rows = self.index.unbind()
+        return rows[self.source_row], rows[1 - self.source_row]
 
     def _check(self) -> None:
         check_edge_range(self.index, self.num_sources, self.num_targets, self.source_row)

@@ -31,7 +31,9 @@ def tiny_sum(edges: Edges, message: Message, averages: bool, bias: Tensor | None
     x, weight, source_scale, target_scale, _ = message
     edges.check_device(x)
     edges.check_if_readable()
-    source, target = (end.long() for end in edges.ends())
+    source, target = edges.ends()
+    if source.dtype != torch.int64:
+        source, target = source.long(), target.long()
     x = x if source_scale is None else x * source_scale.unsqueeze(1)
     sent = x.index_select(0, source)
     sent = sent if weight is None else sent * weight.unsqueeze(1)

@@ -13,6 +13,7 @@ from pyg_ext.kernels.cpu.threads import count_parts
 
 # On these processors MKL, which torch calls, leaves AVX-512 unused and runs at under half the speed.
 _OWN_MATMUL = HAS_AVX512 and HOST[1].startswith("znver") and torch.backends.mkl.is_available()
+MIN_MATMUL_WORK = 2**21 if _OWN_MATMUL else 2**23
 _PANEL_BYTES = 256  # six rows of four registers each, and the operands, fill AVX-512's 32 registers
 _ROWS_PER_BLOCK = 96
 _DEPTH_PER_BLOCK = 128

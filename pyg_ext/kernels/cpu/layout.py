@@ -20,6 +20,7 @@ _TILE_BYTES = 512 if HAS_AVX512 else 256  # eight registers on x86, which leaves
 _MAX_TILE_HEADS = 16
 _HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 _ALIGNMENT = 64
+_CPU = torch.device("cpu")
 
 _NUMBA_TYPES = {
     torch.float32: types.float32,
@@ -85,7 +86,7 @@ def empty(dtype: torch.dtype, *shape: int) -> Tensor:
     """`torch.empty`, on huge pages where it is large: faulting in small pages costs more than most kernels do."""
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE_PAGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=_CPU)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return torch.from_numpy(memory[start : start + size].view(_NUMBA_TYPES[dtype].name).reshape(shape))
