@@ -70,7 +70,7 @@ def run_experiment(
     device, run = resolve_device(device), None
     _refuse_untrainable(data, recipe, device)
     if out is not None:
-        settings = {"command": "train", "dataset": dataset, "source": source, "seeds": list(seeds)}
+        settings: dict[str, Any] = {"command": "train", "dataset": dataset, "source": source, "seeds": list(seeds)}
         settings |= {"recipe": asdict(recipe), **({"ranks": ranks.count()} if recipe.fanout else {})}
         folder = ranks.from_first(partial(RunFolder.resume if resume else RunFolder.create, out, settings, device))
         run = None if ranks.rank() else folder
