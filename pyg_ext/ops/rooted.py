@@ -19,8 +19,8 @@ from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import kernel_obstacle
 from pyg_ext.ops.structures import Edges
 
-_BLOCK_VALUES = 2**19
-_MIN_VALUES = 8 * _BLOCK_VALUES
+_BLOCK_VALUES = 2**18
+_MIN_VALUES = 16 * _BLOCK_VALUES
 
 
 def is_large(x: Tensor) -> bool:
@@ -89,8 +89,6 @@ def _project_in_place(
     """`rows` becomes `rows @ right + bias`, plus `own @ root` if that is a matrix."""
     right, root, step = right.contiguous(), root.contiguous(), max(_BLOCK_VALUES // rows.size(1), 1)
     for block, own_block in zip(rows.split(step), own.split(step), strict=True):
-        product = kernels.matmul(block, right, bias)
-        if root.dim() == 1:
-            block.copy_(product)
-        else:
-            torch.add(product, kernels.matmul(own_block, root), out=block)
+        block.copy_(kernels.matmul(block, right, bias))
+        if root.dim() == 2:
+            block.add_(kernels.matmul(own_block, root))
