@@ -23,6 +23,9 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _gpu_obstacles: dict[int, str | None] = {}
 
+# Turn this on once `pytest -m gpu` has passed on a real card, and the kernels have beaten message passing there.
+CUDA_BY_DEFAULT = False
+
 
 class _Choice(threading.local):
     def __init__(self) -> None:
@@ -36,7 +39,7 @@ _choice = _Choice()
 def backend(name: Route) -> Iterator[None]:
     """Forces a route for the calls that this thread makes inside the block.
 
-    - `"auto"`: the fused kernels wherever they give the right answer.
+    - `"auto"`: the fused kernels wherever they give the right answer. On CUDA, it is `"messages"`.
     - `"messages"`: layers call `propagate`, and no kernel of ours runs.
     - `"reference"`: the fused route's operations, in plain torch.
     - `"fused"`: the kernels, or an error that says why they can't serve the call.
@@ -89,8 +92,14 @@ def kernel_obstacle(data: Tensor) -> str | None:
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
     if data.is_cuda:
-        return _gpu_obstacle(data.get_device())
+        return missing_opt_in(data) or _gpu_obstacle(data.get_device())
     return None if data.is_cpu else f"the kernels need a CPU or CUDA, and the data is on {data.device}"
+
+
+def missing_opt_in(data: Tensor) -> str | None:
+    if not CUDA_BY_DEFAULT and _choice.route == "auto" and isinstance(data, Tensor) and data.is_cuda:
+        return "the GPU kernels run only inside backend('fused')"
+    return None
 
 
 @torch.compiler.assume_constant_result
