@@ -39,6 +39,9 @@ class Layer(MessagePassing):
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         self.inspector.__class__, self.inspector._cls = _NamesakeInspector, type(self)
         super()._set_jittable_templates(raise_on_error)
+        if self._overridden_driver is None:
+            # For an instance with a `propagate` of its own, PyG has just made the generated one the class's original.
+            type(self)._orig_propagate = MessagePassing.propagate
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError("pyg_ext's layers don't support torch.jit.script; use torch.compile or torch.export")

@@ -55,6 +55,12 @@ def test_gnn_explainer(name):
     assert_same(ours, stock, x, edge_index)  # and it is fused again
 
 
+def test_accelerating_a_decomposed_layer_leaves_the_others_explainable():
+    (ours, stock), (x, edge_index) = twins("GCNConv"), sample()
+    pyg_ext.accelerate(build(pyg, "GCNConv", decomposed_layers=2))
+    assert_agree(*(explain(layer, GNNExplainer(5), x.detach(), edge_index) for layer in (ours, stock)), tolerance=1e-3)
+
+
 @pytest.mark.parametrize("name", ATTENTION)
 def test_attention_explainer(name):
     x, edge_index = sample()
