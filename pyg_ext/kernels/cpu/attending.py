@@ -41,7 +41,7 @@ def attention(
         (tiles.shared if score.form == Form.DOT else tiles.full)(value),
         tiles.full(bias),
         hash_of(dropout),
-        row_buffer(plan.rows, tiles, dtype),
+        row_buffer(plan, tiles, dtype),
         tiles.full(output),
         tiles.full(unbiased),
         tiles.per_head(stats),
@@ -56,8 +56,8 @@ def per_edge(graph: Graph, dtype: torch.dtype, *shape: int) -> Tensor:
     return (empty if graph.by_target.num_entries == graph.num_edge_ids else zeros)(dtype, graph.num_edge_ids, *shape)
 
 
-def row_buffer(rows: Rows, tiles: Tiling, dtype: torch.dtype) -> list[Any]:
-    return tiles.scratch(empty(dtype, rows.parts * rows.longest, tiles.heads_per_tile))
+def row_buffer(plan: Plan, tiles: Tiling, dtype: torch.dtype) -> list[Any]:
+    return tiles.scratch(empty(dtype, plan.buffer_length, tiles.heads_per_tile))
 
 
 @inline
@@ -85,7 +85,7 @@ def _attend(
 ) -> None:
     for i in rows.of_part(part):
         start, stop, slot = rows.piece(part, i)
-        base = part * rows.longest - start
+        base = rows.buffer_start(part) - start
         for h in output.heads:
             greatest, total = buffer.zeros - math.inf, buffer.zeros
             for entry in range(start, stop):

@@ -93,7 +93,7 @@ def _over_graph(
     by_part = zeros(dtype, rows.parts, num_targets, heads) if private else None
     by_edge = None if private else per_edge(graph, dtype, heads)
     results = tiles.full(grad_value), per_head(by_source), per_head(by_part), per_head(by_edge)
-    _sweep_sources(rows.parts, rows, scorer, softmax, targets, num_targets, row_buffer(rows, tiles, dtype), *results)
+    _sweep_sources(rows.parts, rows, scorer, softmax, targets, num_targets, row_buffer(plan, tiles, dtype), *results)
 
     if by_source is None:
         assert by_edge is not None
@@ -131,7 +131,7 @@ def _sweep_sources(
 ) -> None:
     for j in rows.of_part(part):
         start, stop, slot = rows.piece(part, j)
-        base = part * rows.longest - start
+        base = rows.buffer_start(part) - start
         for h in grad_value.heads:
             total = buffer.zeros
             for entry in range(start, stop):
@@ -215,7 +215,7 @@ def _over_segments(
     grad_query = plan.result(dtype, heads, width)
     grad_edge = per_edge(graph, dtype, heads) if with_edge else None
     results = tiles.shared(grad_value), keys.shared(grad_key), keys.full(grad_query), tiles.per_head(grad_edge)
-    _sweep_segments(plan.rows.parts, plan.rows, scorer, softmax, row_buffer(plan.rows, tiles, dtype), *results)
+    _sweep_segments(plan.rows.parts, plan.rows, scorer, softmax, row_buffer(plan, tiles, dtype), *results)
     return AttentionGradients(grad_value, grad_key, plan.summed(grad_query), grad_edge, None)
 
 
@@ -234,7 +234,7 @@ def _sweep_segments(
     """An element has one segment, so its gradients need no transpose."""
     for i in rows.of_part(part):
         start, stop, slot = rows.piece(part, i)
-        base = part * rows.longest - start
+        base = rows.buffer_start(part) - start
         for h in grad_query.heads:
             target = softmax.of_target(i, h)
             for entry in range(start, stop):

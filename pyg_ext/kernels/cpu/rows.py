@@ -68,6 +68,10 @@ class Rows(NamedTuple):
         first = self.bounds[4 * part + 2]
         return max(start, first), min(stop, self.bounds[4 * part + 3]), row if start >= first else self.num_rows + part
 
+    def buffer_start(self, part: int) -> int:
+        """Where this part's room for one piece begins, in a buffer of `Plan.buffer_length` entries."""
+        return part * self.longest if self.has_bounds else self.ptr[self.of_part(part).start]
+
     def upcoming(self, entry: int) -> int:
         return min(entry + _PREFETCH_DISTANCE, self.num_entries - 1)
 
@@ -87,6 +91,10 @@ class Piece(NamedTuple):
 class Plan(NamedTuple):
     rows: Rows
     cuts: dict[int, list[Piece]]  # the pieces of each row that is cut
+
+    @property
+    def buffer_length(self) -> int:
+        return self.rows.parts * self.rows.longest if self.rows.has_bounds else self.rows.num_entries
 
     def result(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Room for one result a row, and for the spare rows."""
