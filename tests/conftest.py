@@ -25,13 +25,6 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def _cuda_kernels_by_default(request, monkeypatch):
-    """`-m gpu` is what qualifies the kernels to be the default, so it tests them as that."""
-    if request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("pyg_ext.ops.routing.CUDA_BY_DEFAULT", True)
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

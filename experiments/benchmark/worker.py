@@ -177,7 +177,7 @@ def serve(connection: Connection) -> None:
 
 def fork_workers(requests: socket.socket) -> None:
     warnings.filterwarnings("ignore", "Sparse .*", UserWarning)
-    if util.find_spec("torch_geometric"):
+    if util.find_spec("torch_geometric") and not torch.version.cuda:  # Its import starts CUDA, which no fork survives.
         import_module("torch_geometric")
     gc.freeze()  # Or else each worker's first collection copies every page that it shares.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

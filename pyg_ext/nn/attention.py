@@ -59,7 +59,7 @@ class AttentionLayer(Layer):
             if adjacency.is_matrix or self.res is not None:
                 adjacency.check_targets(target, -2)
             obstacle = "flow='target_to_source' is used on a bipartite graph"
-        fuses = self._fuses(source, obstacle)
+        fuses = self._fuses(obstacle)
         edge_attr = self._edge_features(adjacency, edge_attr) if self.lin_edge is not None or not fuses else None
 
         out, weights = self._attend_each(source, target, x is not source, adjacency, edge_attr, fuses, with_weights)

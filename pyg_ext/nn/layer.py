@@ -8,7 +8,7 @@ from torch_geometric.inspector import Inspector
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
 from pyg_ext.nn.linear import is_watched
-from pyg_ext.ops.routing import current_route, give_way, missing_opt_in
+from pyg_ext.ops.routing import current_route, give_way, is_exporting
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 _DRIVERS = ("propagate", "edge_updater")  # PyG replaces these on each class with generated code
@@ -46,11 +46,11 @@ class Layer(MessagePassing):
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError("pyg_ext's layers don't support torch.jit.script; use torch.compile or torch.export")
 
-    def _fuses(self, x: Tensor, obstacle: str | None = None) -> bool:
-        """Whether this call on `x` takes the fused route. `obstacle` is what the caller knows against it."""
+    def _fuses(self, obstacle: str | None = None) -> bool:
+        """Whether this call takes the fused route. `obstacle` is what the caller knows against it."""
         if current_route() == "messages":
             return False
-        obstacle = obstacle or missing_opt_in(x) or self._need_for_messages()
+        obstacle = obstacle or self._need_for_messages()
         if obstacle is not None:
             give_way(obstacle)
         return obstacle is None
@@ -77,7 +77,7 @@ class Layer(MessagePassing):
                 return f"'{name}' is overridden"
         if is_watched(aggregation):
             return "a hook on 'aggr_module' needs to see the messages"
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if is_exporting() or torch.jit.is_tracing():
             return "an exported or traced program must hold only torch's own operations"
         return None
 

@@ -57,7 +57,7 @@ class NormalizedLayer(SummingLayer):
             target_scale = degree_power(edges, -0.5 if norm == "sym" else -1, like, weight)
             source_scale = target_scale if norm == "sym" else None
 
-        fuses = self._fuses(x, self._obstacle_to_summing(x, adjacency))
+        fuses = self._fuses(self._obstacle_to_summing(x, adjacency))
         matrix = movable_weight(lin, x) if fuses and dtype == x.dtype and x.layout == torch.strided else None
         if matrix is not None and matrix.size(1) < matrix.size(0) and lin.bias is None:
             return linear(self._sum(edges, Message(x, weight, source_scale, target_scale), dtype), matrix, bias)

@@ -48,7 +48,7 @@ class SummingLayer(Layer):
         weight = None if given is None else checked_edge_weight(given, edges.index)
         dtype = promoted(source.dtype, given)
 
-        fuses = self._fuses(source, self._obstacle_to_summing(source, adjacency))
+        fuses = self._fuses(self._obstacle_to_summing(source, adjacency))
         matrix = movable_weight(lin, source) if fuses and dtype == source.dtype else None
         message = Message(source, weight)
         if matrix is not None and own is source and is_large(source):

@@ -45,7 +45,7 @@ def _seed(x: Tensor, dropout: float) -> Tensor | None:
     return draw_seed(x.device) if dropout > 0 else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Activate(Operation):
     """Takes the tensor and the seed."""
 
@@ -69,7 +69,7 @@ class _Activate(Operation):
         return kernels.activate_backward(inputs[0], self.step(inputs[1]), grads[0], None), None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _NormalizeAndActivate(_Activate):
     """Also takes the weight, the bias and fixed moments. The second output, the moments, has no gradient."""
 

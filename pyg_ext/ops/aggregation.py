@@ -78,7 +78,7 @@ def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tenso
     return sum_messages(edges, Message(ones, weight)).squeeze(1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Aggregate(Operation):
     """Takes the fields of a `Message`, then the bias."""
 

@@ -67,7 +67,7 @@ def node_scores(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     return _NodeScores()(None, x, *[broadcast(vector, "att", x.shape[1:]) for vector in vectors])
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attention(Operation):
     """Takes the value; the source, target, edge and vector of a `Score`; the bias; the seed of dropout."""
 
@@ -130,7 +130,7 @@ class _Attention(Operation):
         return *gradients, grad.sum(0) if needed[5] else None, None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _ScoredAttention(_Attention):
     """Node scores and attention in one step."""
 
@@ -151,7 +151,7 @@ class _ScoredAttention(_Attention):
         return *kernels.node_scores_backward(inputs[0], inputs[1:3], found[1:3], into=found[0]), *found[3:]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _NodeScores(Operation):
     """Takes the features, then the vectors."""
 

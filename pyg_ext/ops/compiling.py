@@ -74,7 +74,8 @@ def _backward(*call: Any) -> list[Tensor]:
     kernels = routing.load_kernels(inputs[0].device.type)
     saved = [None if x.dtype == torch.bool else x for x in saved]
     found = operation.backward(kernels, structure and structure.graph(kernels), needed, grads, saved, *inputs)
-    return [grad.to(x.dtype).contiguous() for grad, x, need in zip(found, inputs, needed, strict=True) if need]
+    found = [grad.to(x.dtype).contiguous() for grad, x, need in zip(found, inputs, needed, strict=True) if need]
+    return [grad.clone() if grad.storage_offset() else grad for grad in found]  # Inductor relies on alignment
 
 
 @torch.library.register_fake("pyg_ext::backward")

@@ -49,7 +49,7 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**31, (2,), device=device)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Dropout(Operation):
     """Takes the tensor and the seed."""
 

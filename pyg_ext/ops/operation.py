@@ -17,7 +17,7 @@ Tensors = Sequence[Tensor | None]
 
 
 class Operation(ABC):
-    """Subclasses are frozen dataclasses of plain options. Tensors are passed to `__call__`, the main one first.
+    """Subclasses are dataclasses of plain options. Tensors are passed to `__call__`, the main one first.
 
     An operation without a structure gets None for `edges` and `graph`.
     """

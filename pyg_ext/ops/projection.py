@@ -44,7 +44,7 @@ def _is_large(x: Tensor, weight: Tensor) -> bool:
     return x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= load_kernels("cpu").MIN_MATMUL_WORK
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Linear(Operation):
     def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
         return (torch.nn.functional.linear(*inputs),)

@@ -75,7 +75,7 @@ def _sequences(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | N
     return sequences
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Scores(Operation):
     """Takes the queries, the keys and each key's sequence. One query at a time needs no `[T, M, D]` tensor."""
 

@@ -48,7 +48,7 @@ def rooted_sum(edges: Edges, message: Message, matrix: Tensor, bias: Tensor | No
     return _RootedSum()(edges, message.x, message.weight, message.row_scale, matrix, bias, root)[0]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _RootedSum(Operation):
     def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
         x, weight, scale, matrix, bias, root = inputs

@@ -23,9 +23,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _gpu_obstacles: dict[int, str | None] = {}
 
-# Turn this on once `pytest -m gpu` has passed on a real card, and the kernels have beaten message passing there.
-CUDA_BY_DEFAULT = False
-
 
 class _Choice(threading.local):
     def __init__(self) -> None:
@@ -39,7 +36,7 @@ _choice = _Choice()
 def backend(name: Route) -> Iterator[None]:
     """Forces a route for the calls that this thread makes inside the block.
 
-    - `"auto"`: the fused kernels wherever they give the right answer. On CUDA, it is `"messages"`.
+    - `"auto"`: the fused kernels wherever they give the right answer.
     - `"messages"`: layers call `propagate`, and no kernel of ours runs.
     - `"reference"`: the fused route's operations, in plain torch.
     - `"fused"`: the kernels, or an error that says why they can't serve the call.
@@ -81,7 +78,7 @@ def kernels_for(data: Tensor) -> Kernels | None:
 
 def kernel_obstacle(data: Tensor) -> str | None:
     """Why no kernel can run on `data` just now, if so."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return "an exported program must run without this package"
     if torch.jit.is_tracing():
         return "torch.jit.trace would bake this graph into the model"
@@ -92,14 +89,8 @@ def kernel_obstacle(data: Tensor) -> str | None:
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
     if data.is_cuda:
-        return missing_opt_in(data) or _gpu_obstacle(data.get_device())
+        return _gpu_obstacle(data.get_device())
     return None if data.is_cpu else f"the kernels need a CPU or CUDA, and the data is on {data.device}"
-
-
-def missing_opt_in(data: Tensor) -> str | None:
-    if not CUDA_BY_DEFAULT and _choice.route == "auto" and isinstance(data, Tensor) and data.is_cuda:
-        return "the GPU kernels run only inside backend('fused')"
-    return None
 
 
 @torch.compiler.assume_constant_result
@@ -119,6 +110,11 @@ def _inspect_gpu(gpu: int) -> str | None:
     if not compiler or not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Triton needs a C compiler and Python's headers to build its launchers"
     return None
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_transformed() -> bool:

@@ -86,7 +86,7 @@ def _softmax(src: Tensor, index: Tensor | None, ptr: Tensor | None, count: int |
     return _Softmax(log)(structure, columns)[0].view(leading.shape).movedim(0, dim).contiguous()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Softmax(Operation):
     log: bool
 

@@ -93,7 +93,8 @@ def test_aggregate(device, width, graph, loops, options):
 @pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
 @given(graph=graphs(bipartite=True), options=flags)
 def test_attention(device, form, shape, graph, options):
-    check_attention(graph, form, shape, options, device)
+    # Where a gradient is exactly 0, rounding leaves a little for each channel.
+    check_attention(graph, form, shape, options, device, tolerance=1e-4 if shape[1] > 100 else None)
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES, ids=str)

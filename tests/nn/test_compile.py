@@ -21,7 +21,10 @@ def _fresh_compiler():
 
 def inputs(nodes, edges, per_edge, device="cpu"):
     values = [] if per_edge is None else [torch.rand(edges, *per_edge, device=device, requires_grad=True)]
-    return torch.randn(nodes, WIDTH, device=device, requires_grad=True), random_edges(nodes, edges).to(device), *values
+    edge_index = random_edges(nodes, edges).to(device)
+    if per_edge == () and edge_index.is_cuda:  # where PyG takes any one of a node's loops
+        values[0].detach()[edge_index[0] == edge_index[1]] = 0.7
+    return torch.randn(nodes, WIDTH, device=device, requires_grad=True), edge_index, *values
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

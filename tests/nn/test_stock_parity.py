@@ -82,6 +82,8 @@ def test_any_graph_shape_and_options(device, name, data):
             kwargs["edge_attr"] = leaf(edge_index.size(1), options["edge_dim"])
     elif name in (*NORMALIZED, "GraphConv") and draw(flag):
         kwargs["edge_weight"] = leaf(edge_index.size(1))
+        if device.type == "cuda":  # where PyG takes any one of a node's loops
+            kwargs["edge_weight"].detach()[edge_index[0] == edge_index[1]] = 0.7
     routes = ["auto"] if options["aggr"] == "max" else ROUTES
     assert_same(ours.to(device), stock.to(device), x, edge_index.to(device), routes=routes, tolerance=2e-4, **kwargs)
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import pyg_ext
-from pyg_ext.nn import GCNConv
 from pyg_ext.ops import routing
 
 
@@ -34,22 +33,3 @@ def test_a_gpu_that_triton_cannot_serve_has_a_reason(monkeypatch, capability, ve
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("PATH", "")
     assert reason in routing._inspect_gpu(0)
-
-
-def test_cuda_tensors_take_the_kernels_only_when_asked(monkeypatch):
-    class OnGpu(torch.Tensor):
-        is_cpu, is_cuda = False, True
-
-    monkeypatch.setattr(routing, "PLAIN_TYPES", (OnGpu,))
-    monkeypatch.setattr(routing, "_gpu_obstacle", lambda gpu: None)
-    x, layer = torch.ones(2, 2).as_subclass(OnGpu), GCNConv(2, 2)
-
-    def choices():
-        return routing.is_fused(x), layer._fuses(x)
-
-    monkeypatch.setattr(routing, "CUDA_BY_DEFAULT", False)
-    assert choices() == (False, False)
-    with pyg_ext.backend("fused"):
-        assert choices() == (True, True)
-    monkeypatch.setattr(routing, "CUDA_BY_DEFAULT", True)
-    assert choices() == (True, True)
