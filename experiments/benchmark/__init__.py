@@ -1,8 +1,9 @@
 """Times pyg_ext beside its peers. `python -m experiments.benchmark --help` says how.
 
-cases      what is timed, and its targets
+cases      what is timed, and its targets; survey adds every other feature, on inputs of all kinds
 inputs     the graphs and sequences
-work       what the kinds of work share; the kinds are in layers, segments, epochs, steps and sampling
+work       what the kinds of work share; the kinds are in layers, operations, segments, sequences, models, epochs,
+           steps and sampling
 worker     the process in which one contender runs one case; processes starts it and talks to it
 measure    the method
 report     verdicts, the results file and its tables

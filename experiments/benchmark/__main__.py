@@ -23,7 +23,8 @@ import torch
 from pyg_ext.datasets import DatasetError
 
 from . import report
-from .cases import CASES, GROUPS, Case
+from .case import Case
+from .cases import CASES, GROUPS
 from .measure import Bench, Settings
 from .processes import REPOSITORY
 from .work import CONTENDERS

@@ -1,56 +1,16 @@
-"""What is timed, against whom, and what it should reach."""
+"""The cases that have targets of their own, and the list of all cases."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
+from .case import Case, Target, faster, leaner
 from .epochs import Epoch
 from .inputs import ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
 from .layers import Dropout, Layer
 from .sampling import Sampling
-from .segments import Attention, Softmax
+from .segments import Softmax
+from .sequences import Attention
 from .steps import Step
-from .work import Work
-
-
-class Target(NamedTuple):
-    """The best of `peers` takes `factor` times as much as `subject`. Without peers, `factor` is a limit."""
-
-    factor: float
-    peers: tuple[str, ...] = ()
-    measure: str = "seconds"
-    subject: str = "ours"
-
-
-def faster(factor: float, *peers: str) -> Target:
-    return Target(factor, peers or ("pyg",))
-
-
-def leaner(factor: float) -> Target:
-    return Target(factor, ("pyg",), "bytes")
-
-
-@dataclass(frozen=True)
-class Case:
-    group: str
-    name: str
-    source: Source
-    work: Work
-    targets: tuple[Target, ...]
-    others: tuple[str, ...] = ()  # Contenders that no target names.
-
-    @property
-    def contenders(self) -> set[str]:
-        named = (name for target in self.targets for name in (target.subject, *target.peers))
-        return {*named, *self.others}
-
-    @property
-    def title(self) -> str:
-        notes = [self.work.dtype] * (self.work.dtype != "float32") + ["a new index each call"] * self.work.fresh
-        return ", ".join([self.work.title, *notes])
-
-    def variant(self, suffix: str, **changes: object) -> "Case":
-        return replace(self, name=f"{self.name}-{suffix}", work=replace(self.work, **changes))  # type: ignore[arg-type]
-
+from .survey import SURVEY
 
 GROUPS = {
     "layers": "One layer",
@@ -65,6 +25,14 @@ GROUPS = {
     "softmax": "Segment softmax",
     "attention": "Ragged attention",
     "sampling": "Neighbour sampling, a batch",
+    "survey-graphs": "Survey: sizes and shapes of graphs",
+    "survey-widths": "Survey: widths and heads",
+    "survey-machines": "Survey: one thread, and AVX2",
+    "survey-layers": "Survey: other layers, options and forms of input",
+    "survey-models": "Survey: whole models",
+    "survey-operations": "Survey: operations on graphs and segments",
+    "survey-sequences": "Survey: attention over sequences",
+    "survey-loaders": "Survey: loaders",
     "cuda-layers": "One layer on a GPU",
     "cuda-softmax": "Segment softmax on a GPU",
     "cuda-attention": "Ragged attention on a GPU",
@@ -239,4 +207,5 @@ CUDA = [
     for dtype in ("float32", "bfloat16")
 ]
 
-CASES = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING, *CUDA]
+TARGETED = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING]
+CASES = [*TARGETED, *SURVEY, *CUDA]

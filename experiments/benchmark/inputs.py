@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch_geometric.utils import to_undirected
+from torch_geometric.utils import remove_self_loops, to_undirected
 
 from pyg_ext.datasets import load
 
@@ -20,12 +20,15 @@ class Generated:
     shape: str
     nodes: int
     edges: int = 0
+    simple: bool = False  # Undirected, less the loops and repeats that were drawn: all libraries agree on those.
 
     @property
     def title(self) -> str:
-        return f"{self.shape}, {self.nodes:,} nodes, {self.edges:,} edges"
+        return f"{self.shape}, {self.nodes:,} nodes, {'up to ' * self.simple}{self.edges:,} edges"
 
     def samples(self, root: Path) -> list[Sample]:
+        if self.shape == "road":
+            return [road(self.nodes, self.edges)]
         source, target = torch.rand(2, self.edges, generator=torch.Generator().manual_seed(0))
         if self.shape == "skewed":  # Degrees follow a power law at both ends.
             source, target = source**2, target**2
@@ -36,10 +39,20 @@ class Generated:
             edges[1] = 0
         elif self.shape == "ring":
             edges = (torch.arange(self.edges) + torch.tensor([[0], [1]])) % self.nodes
+        if self.simple:
+            return [undirected(remove_self_loops(edges[:, : self.edges // 2])[0].numpy(), self.nodes)]
         return [{"edge_index": edges, "nodes": self.nodes}]
 
     def tiny(self) -> "Generated":
         return replace(self, nodes=min(self.nodes, 300), edges=min(self.edges, 2_000))
+
+
+def road(nodes: int, edges: int) -> Sample:
+    """Two-way streets between some of the neighbours on a square grid, numbered row by row."""
+    steps = (1, int(nodes**0.5))
+    streets = torch.cat([torch.arange(nodes - step) + torch.tensor([[0], [step]]) for step in steps], dim=1)
+    kept = torch.randperm(streets.size(1), generator=torch.Generator().manual_seed(0))[: edges // 2]
+    return undirected(streets[:, kept].numpy(), nodes)
 
 
 @dataclass(frozen=True)
@@ -63,7 +76,7 @@ class Sequences:
         return [{"lengths": torch.from_numpy(lengths.clip(self.shortest, self.longest))}]
 
     def tiny(self) -> "Sequences":
-        return replace(self, count=min(self.count, 16), longest=min(self.longest, 100))
+        return replace(self, count=min(self.count, 16), shortest=min(self.shortest, 90), longest=min(self.longest, 100))
 
 
 @dataclass(frozen=True)

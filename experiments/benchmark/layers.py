@@ -7,16 +7,18 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .work import CONTENDERS, Job, Sample, Work, with_gradients
+from .work import CONTENDERS, Job, Sample, Work
 
 # A module, how to call it as `call(x, graph, *edge_values)`, and the graph in the form that it wants.
 Route = tuple[Module, Callable[..., Tensor], Callable[[Sample], Any]]
+DENSE_NODES = 50  # In each graph of a dense batch.
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,15 @@ class Layer(Work):
     heads: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     weighted: bool = False
-    backward: bool = True
+    form: str = "edge_index"  # Or "CSR" or "dense": the form that the user holds the graph in.
+    returns_attention: bool = False
 
     @property
     def title(self) -> str:
         width = f"{self.heads} × {self.width}" if self.heads else self.width
         notes = [f"{name}={value}" for name, value in self.options.items()]
-        notes += ["edge weights"] * self.weighted + ["inference"] * (not self.backward)
+        notes += ["edge weights"] * self.weighted + ["attention returned"] * self.returns_attention
+        notes += [f"a {self.form} adjacency"] * (self.form != "edge_index")
         return ", ".join([f"{self.kind}Conv {self.inputs} → {width}", *notes])
 
     @property
@@ -60,11 +64,8 @@ class Layer(Work):
         feed = ((sample, self.renewed(graph)) for sample, graph in itertools.cycle(graphs))
 
         def step(sample: Sample, graph: Any) -> list[Tensor]:
-            with torch.set_grad_enabled(self.backward):
-                out = call(sample["x"], graph, *sample["edge_values"])
-            if not self.backward:
-                return [out]
-            return with_gradients(out, [sample["x"], *parameters], sample["upstream"])[:2]
+            out = call(sample["x"], graph, *sample["edge_values"])
+            return self.with_gradients(out, [sample["x"], *parameters], sample["upstream"])[:2]
 
         def without_dropout() -> list[Tensor]:
             layer.eval()
@@ -79,29 +80,45 @@ class Layer(Work):
         widths: tuple[Any, ...] = (self.inputs, self.width, *([self.heads] if self.heads else []))
         if self.kind == "GIN":
             widths = (torch.nn.Linear(*widths),)
-        layer = conv(*(() if self.kind == "LG" else widths), **self.options, **options)
-        layer.to(self.device, getattr(torch, self.dtype))
-        for name, parameter in layer.named_parameters():
-            parameter.data = self.parameter(name, *parameter.shape)
-        return layer
-
-    def parameter(self, name: str, *shape: int) -> Tensor:
-        return self.noise(name, *shape) / shape[-1] ** 0.5
+        return self.initialised(conv(*(() if self.kind == "LG" else widths), **self.options, **options))
 
 
 def plain(work: Layer, contender: str) -> Route:
     layer = work.module("pyg_ext" if CONTENDERS[contender].ours else "torch_geometric")
     call = torch.compile(layer) if contender == "compiled" else layer
-    return layer, call, lambda sample: sample["edge_index"]
+    if work.form == "dense":
+        return densely(work, layer)
+    if work.form == "CSR":
+        return layer, call, lambda sample: adjacency(work, sample, normalised=False).to_sparse_csr()
+    if work.returns_attention:
+        return layer, lambda *inputs: call(*inputs, return_attention_weights=True)[0], itemgetter("edge_index")
+    return layer, call, itemgetter("edge_index")
 
 
-def adjacency(work: Layer, sample: Sample) -> Tensor:
+def dense(work: Layer, contender: str) -> Route:
+    conv = getattr(import_module("torch_geometric.nn"), f"Dense{work.kind}Conv")
+    return densely(work, work.initialised(conv(work.inputs, work.width, *([work.heads] if work.heads else []))))
+
+
+def densely(work: Layer, layer: Module) -> Route:
+    """The graph as a batch of its diagonal blocks."""
+
+    def convert(sample: Sample) -> Tensor:
+        (source, target), count = sample["edge_index"], sample["nodes"] // DENSE_NODES
+        blocks = torch.zeros(count, DENSE_NODES, DENSE_NODES)
+        blocks[target // DENSE_NODES, target % DENSE_NODES, source % DENSE_NODES] = 1
+        return blocks.maximum(blocks.mT) * (1 - torch.eye(DENSE_NODES))
+
+    return layer, lambda x, blocks: layer(x.view(len(blocks), DENSE_NODES, -1), blocks).flatten(0, 1), convert
+
+
+def adjacency(work: Layer, sample: Sample, normalised: bool = True) -> Tensor:
     """A sparse matrix whose rows are targets, normalised ahead of time for the layers that normalise."""
     from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
     edges, nodes = sample["edge_index"], sample["nodes"]
     values = torch.ones(edges.size(1), device=work.device)
-    if work.kind in ("GCN", "LG"):
+    if normalised and work.kind in ("GCN", "LG"):
         edges, values = gcn_norm(edges, values, nodes, add_self_loops=work.kind == "GCN")
     matrix = torch.sparse_coo_tensor(edges.flip(0), values, (nodes, nodes), check_invariants=True)
     return matrix.coalesce().to(getattr(torch, work.dtype))
@@ -157,25 +174,42 @@ def import_dgl() -> Any:
 
 
 def dgl(work: Layer, contender: str) -> Route:
-    dgl = import_dgl()
-    weight = work.parameter("lin.weight", work.outputs, work.inputs)
-    state = {"bias": work.parameter("bias", work.outputs)}
+    dgl, sizes, heads = import_dgl(), (work.inputs, work.width), (1, work.heads or 1, work.width)
+
+    def weight(name: str) -> Tensor:
+        return work.parameter(f"{name}.weight", work.outputs, work.inputs)
+
+    def bias(name: str = "") -> Tensor:
+        return work.parameter(f"{name}.bias".lstrip("."), work.outputs)
+
     # The graph has its loops, so DGL may skip its search for nodes without edges.
-    if work.heads:
-        layer = dgl.nn.GATConv(work.inputs, work.width, work.heads, allow_zero_in_degree=True)
-        source, target = (work.parameter(name, 1, work.heads, work.width) for name in ("att_src", "att_dst"))
-        layer.load_state_dict(state | {"fc.weight": weight, "attn_l": source, "attn_r": target})
+    if work.kind == "GCN":
+        layer = dgl.nn.GraphConv(*sizes, allow_zero_in_degree=True)
+        state = {"weight": weight("lin").T, "bias": bias()}
+    elif work.kind == "GAT":
+        layer = dgl.nn.GATConv(*sizes, work.heads, allow_zero_in_degree=True)
+        source, target = (work.parameter(name, *heads) for name in ("att_src", "att_dst"))
+        state = {"fc.weight": weight("lin"), "attn_l": source, "attn_r": target, "bias": bias()}
+    elif work.kind == "GATv2":
+        layer = dgl.nn.GATv2Conv(*sizes, work.heads, bias=False, allow_zero_in_degree=True)
+        state = {"fc_src.weight": weight("lin_l"), "fc_dst.weight": weight("lin_r")}
+        state["attn"] = work.parameter("att", *heads)
+    elif work.kind == "GIN":
+        layer = dgl.nn.GINConv(torch.nn.Linear(*sizes), work.options.get("aggr", "sum"))
+        state = {"apply_func.weight": weight("nn"), "apply_func.bias": bias("nn"), "eps": torch.zeros(1)}
     else:
-        layer = dgl.nn.GraphConv(work.inputs, work.width, allow_zero_in_degree=True)
-        layer.load_state_dict(state | {"weight": weight.T})
+        layer = dgl.nn.SAGEConv(*sizes, "mean")
+        state = {"fc_neigh.weight": weight("lin_l"), "fc_self.weight": weight("lin_r"), "fc_self.bias": bias("lin_l")}
+    layer.load_state_dict(state)
 
     def convert(sample: Sample) -> Any:
-        return dgl.graph(tuple(sample["edge_index"]), num_nodes=sample["nodes"]).add_self_loop()
+        graph = dgl.graph(tuple(sample["edge_index"]), num_nodes=sample["nodes"])
+        return graph if work.kind in ("GIN", "SAGE") else graph.add_self_loop()
 
     return layer, lambda x, graph: layer(graph, x).flatten(1), convert
 
 
-ROUTES = {"csr": csr, "torch-sparse": torch_sparse, "cusparse": cusparse, "dgl": dgl}
+ROUTES = {"csr": csr, "dense": dense, "torch-sparse": torch_sparse, "cusparse": cusparse, "dgl": dgl}
 
 
 @dataclass(frozen=True)
@@ -196,11 +230,11 @@ class Dropout(Work):
         return {"x": x.requires_grad_(), "upstream": upstream}
 
     def job(self, contender: str, samples: list[Sample]) -> Job:
-        dropout = import_module("pyg_ext.ops" if contender == "ours" else "torch.nn.functional").dropout
+        dropout = import_module("pyg_ext.ops" if CONTENDERS[contender].ours else "torch.nn.functional").dropout
         x, upstream = samples[0]["x"], samples[0]["upstream"]
 
         def step() -> list[Tensor]:
-            return with_gradients(dropout(x, self.p, True), [x], upstream)
+            return self.with_gradients(dropout(x, self.p, True), [x], upstream)
 
         def shares() -> list[Tensor]:
             """Of entries kept, and of outputs and gradients that are right for that mask."""

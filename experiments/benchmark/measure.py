@@ -8,11 +8,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from threading import Lock
 from typing import Any
 
 import torch
 
-from .cases import STAGES, Case
+from .case import Case
+from .cases import STAGES
 from .inputs import Source
 from .layers import Layer
 from .processes import Interpreter, Worker
@@ -46,12 +48,16 @@ class Bench(ExitStack):
         super().__init__()
         self.settings = settings
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.interpreters = {
-            python: self.enter_context(closing(Interpreter(python, settings.threads)))
-            for python in {sys.executable, *settings.pythons.values()}
-        }
+        self.interpreters: dict[tuple[Any, ...], Interpreter] = {}
+        self.starting = Lock()
         self.inputs: dict[Source, tuple[list[Sample], Path]] = {}
         self.versions: dict[str, dict[str, str]] = {}
+
+    def interpreter(self, *arguments: Any) -> Interpreter:
+        with self.starting:
+            if arguments not in self.interpreters:
+                self.interpreters[arguments] = self.enter_context(closing(Interpreter(*arguments)))
+        return self.interpreters[arguments]
 
     def read(self, source: Source) -> None:
         if source not in self.inputs:
@@ -83,9 +89,11 @@ class Bench(ExitStack):
     def _load(self, case: Case, name: str) -> Worker:
         settings = self.settings
         python = settings.pythons.get(CONTENDERS[name].python or "", sys.executable)
-        worker = self.enter_context(closing(Worker(self.interpreters[python], settings.timeout)))
+        threads = case.work.threads or settings.threads
+        interpreter = self.interpreter(python, threads, CONTENDERS[name].environment)
+        worker = self.enter_context(closing(Worker(interpreter, settings.timeout)))
         file = self.inputs[case.source][1]
-        if versions := worker.ask("load", case.work, name, file, settings.threads, settings.backend):
+        if versions := worker.ask("load", case.work, name, file, threads, settings.backend):
             self.versions[name if python != sys.executable else "ours"] = versions
         return worker
 

@@ -16,9 +16,10 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 class Interpreter:
     """A Python environment with its imports paid for once."""
 
-    def __init__(self, python: str, threads: int) -> None:
+    def __init__(self, python: str, threads: int, variables: tuple[tuple[str, str], ...] = ()) -> None:
         self.requests, theirs = socket.socketpair()
         environment = os.environ | {
+            **dict(variables),
             "OMP_NUM_THREADS": str(threads),
             "MKL_NUM_THREADS": str(threads),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # No pool of compilers that outlives a worker.

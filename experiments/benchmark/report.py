@@ -1,10 +1,12 @@
 """Verdicts, the results file, and its Markdown tables."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
-from .cases import CASES, GROUPS, STAGES, Case, Target
+from .case import Case, Target
+from .cases import CASES, GROUPS, STAGES
 from .measure import Figures
 from .work import CONTENDERS
 
@@ -16,9 +18,10 @@ Record = dict[str, Any]
 
 
 def verdict(target: Target, figures: Figures) -> Record:
-    """A target counts as missed unless all whom it names were measured, and our outputs were right."""
+    """A target counts as missed unless our outputs were right, and all whom it names were measured or can't fit."""
     record = target._asdict() | {"value": None, "met": False}
-    names = target.subject, *target.peers
+    fitting = [name for name in target.peers if figures.get(name, {}).get("status") != "out of memory"]
+    names = target.subject, *(fitting or target.peers)
     if absent := [TITLES[name] for name in names if target.measure not in figures.get(name, {})]:
         return record | {"reason": f"not measured: {', '.join(absent)}"}
     ours, *theirs = (figures[name][target.measure] for name in names)
@@ -67,16 +70,39 @@ def figure(figures: Record, measure: str) -> str:
     return value if figures.get("equal", True) else f"{value} (off by {figures['error']:.1%})"
 
 
-def outcome(target: Record) -> str:
+def outcome(target: Record, figures: Figures) -> str:
     word, value, factor = "met" if target["met"] else "**missed**", target["value"], target["factor"]
     subject = "" if target["subject"] == "ours" else f"{TITLES[target['subject']]}: "
     peers = [TITLES[name] for name in target["peers"]]
     if not peers:
         return f"{subject}at most {number(factor * UNITS[target['measure']])}, {word}"
-    against = peers[0] if len(peers) == 1 else f"the best of {' / '.join(peers)}"
     if value is None:
-        return f"{subject}target {factor:.2g}× against {against} ({word}; {target['reason']})"
+        return f"{subject}target {factor:.2g}× against {' / '.join(peers)} ({word}; {target['reason']})"
+    against = TITLES[best(target["peers"], figures, target["measure"])]
     return f"{subject}{number(value)}× against {against} (target {factor:.2g}×, {word})"
+
+
+def best(names: list[str], figures: Figures, measure: str) -> str:
+    return min(names, key=lambda name: figures[name].get(measure, math.inf))
+
+
+def worst_ratios(rows: list[Record], count: int = 10) -> list[str]:
+    """Each of our contenders that a target names, against the fastest peer that ran, whether a target names that."""
+    ranked = []
+    for each in rows:
+        figures = {name: found for name, found in each["contenders"].items() if "seconds" in found}
+        peers = [name for name in figures if name in CONTENDERS and not CONTENDERS[name].ours]
+        for ours in {target["subject"] for target in each["targets"]} & figures.keys() if peers else ():
+            peer = best(peers, figures, "seconds")
+            work = each["work"] + ("" if ours == "ours" else f"; {TITLES[ours]}")
+            times = figure(figures[ours], "seconds"), f"{figure(figures[peer], 'seconds')} ({TITLES[peer]})"
+            ranked.append((figures[peer]["seconds"] / figures[ours]["seconds"], each["input"], work, *times))
+    lines = [[*cells, f"{ratio:.2f}×"] for ratio, *cells in sorted(ranked)[:count]]
+    return as_markdown([["Input", "Work", "Ours", "Fastest peer", "Ratio"], ["---", "---", *["---:"] * 3], *lines])
+
+
+def as_markdown(lines: list[list[str]]) -> list[str]:
+    return [f"| {' | '.join(cells)} |" for cells in lines]
 
 
 def summary(name: str, measured: Record) -> str:
@@ -90,7 +116,8 @@ def summary(name: str, measured: Record) -> str:
             found = f"{figures['status']}: {figures['reason']}"
         lines.append(f"  {TITLES[contender]:32}{found}")
     for target in measured["targets"]:
-        lines.append(f"  {'memory' if target['measure'] in MEMORY else 'time'}: {outcome(target).replace('*', '')}")
+        plain = outcome(target, measured["contenders"]).replace("*", "")
+        lines.append(f"  {'memory' if target['measure'] in MEMORY else 'time'}: {plain}")
     return "\n".join(lines)
 
 
@@ -100,9 +127,9 @@ def table(rows: list[Record], measure: str) -> list[str]:
     lines.append(["---", "---", *["---:"] * len(names), "---"])
     for each in rows:
         figures = (figure(each["contenders"].get(name, {}), measure) for name in names)
-        outcomes = "<br>".join(outcome(target) for target in each["targets"] if target["measure"] == measure)
-        lines.append([each["input"], each["work"], *figures, outcomes])
-    return [f"| {' | '.join(cells)} |" for cells in lines]
+        outcomes = (outcome(target, each["contenders"]) for target in each["targets"] if target["measure"] == measure)
+        lines.append([each["input"], each["work"], *figures, "<br>".join(outcomes)])
+    return as_markdown(lines)
 
 
 def setup(run: Record) -> list[str]:
@@ -119,6 +146,7 @@ def markdown(results: Record) -> str:
     targets = [target["met"] for each in rows for target in each["targets"]]
     lines = [f"{sum(targets)} of {len(targets)} targets are met. Measured on:", ""]
     lines += dict.fromkeys(line for run in results["runs"].values() for line in setup(run))
+    lines += ["", "## The worst ratios", "", "Time, in ms:", "", *worst_ratios(rows)]
     for group, title in GROUPS.items():
         if members := [each for each in rows if each["group"] == group]:
             lines += ["", f"## {title}", "", "Time, in ms:", "", *table(members, "seconds")]

@@ -19,11 +19,14 @@ class Sampling(Work):
     features: int = 0
     fanouts: tuple[int, ...] = (15, 10, 5)
     seeds: int = 1_024
+    links: bool = False  # The seeds are edges.
+    with_setup: bool = False  # Each call makes its loader first.
 
     @property
     def title(self) -> str:
         features = f"{self.features} features" if self.features else "no features"
-        return f"Fan-out {'/'.join(map(str, self.fanouts))}, {self.seeds:,} seeds, {features}"
+        seeds = f"{self.seeds:,} {'seed links' if self.links else 'seeds'}"
+        return f"Fan-out {'/'.join(map(str, self.fanouts))}, {seeds}, {features}" + ", a new loader" * self.with_setup
 
     def tensors(self, sample: Sample) -> Sample:
         return sample | {"x": self.noise("x", sample["nodes"], self.features) if self.features else None}
@@ -33,23 +36,26 @@ class Sampling(Work):
         make = by_dgl if contender == "dgl" else by_loader
         order = torch.randperm(sample["nodes"], generator=torch.Generator().manual_seed(0))
         batches = cycle(order.split(self.seeds)[: max(len(order) // self.seeds, 1)])
-        step = make(contender, sample, self.fanouts)
+        step = make(self, contender, sample, self.fanouts)
+
+        def from_scratch(seeds: Tensor) -> Batch:
+            return make(self, contender, sample | {"edge_index": sample["edge_index"].clone()}, self.fanouts)(seeds)
 
         def outputs() -> list[Tensor]:
             """What no draw decides: the size of the first hop, and the nodes and features of a full neighbourhood."""
-            nodes, x, _ = make(contender, sample, (-1,) * len(self.fanouts))(order[:8])
+            nodes, x, _ = make(self, contender, sample, (-1,) * len(self.fanouts))(order[:8])
             nodes, places = nodes.sort()
             return [torch.tensor([step(order[: self.seeds])[2]]), nodes, *([] if x is None else [x[places]])]
 
-        return Job(step, lambda: (next(batches),), outputs)
+        return Job(from_scratch if self.with_setup else step, lambda: (next(batches),), outputs)
 
 
-def by_loader(contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
+def by_loader(work: Sampling, contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
     from torch_geometric.data import Data
 
     library = import_module("pyg_ext.loader" if contender == "ours" else "torch_geometric.loader")
     data = Data(x=sample["x"], edge_index=sample["edge_index"], num_nodes=sample["nodes"])
-    loader = library.NeighborLoader(data, list(fanouts))
+    loader = (library.LinkNeighborLoader if work.links else library.NeighborLoader)(data, list(fanouts))
 
     def step(seeds: Tensor) -> Batch:
         batch = loader(seeds)
@@ -58,7 +64,7 @@ def by_loader(contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Calla
     return step
 
 
-def by_dgl(contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
+def by_dgl(work: Sampling, contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
     """DGL lists fan-outs from the last hop to the first, and draws again at each hop for the nodes it already has."""
     dgl, x = import_dgl(), sample["x"]
     graph = dgl.graph(tuple(sample["edge_index"]), num_nodes=sample["nodes"]).formats("csc")

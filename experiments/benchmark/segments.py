@@ -1,4 +1,4 @@
-"""Softmax over groups and attention over sequences, forward and backward."""
+"""Softmax over groups, and its relatives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +6,8 @@ from importlib import import_module
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from .work import CONTENDERS, Job, Sample, Work, with_gradients
+from .work import CONTENDERS, Job, Sample, Work
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,14 @@ class Softmax(Work):
 
     def job(self, contender: str, samples: list[Sample]) -> Job:
         (sample,) = samples
-        scores, ptr, groups = sample["scores"], sample["ptr"], len(sample["ptr"]) - 1
+        call = self.call(contender, sample["scores"], sample["ptr"])
+        return Job(
+            lambda index: self.with_gradients(call(index), [sample["scores"]], sample["upstream"]),
+            lambda: (self.renewed(sample["index"]),),
+        )
+
+    def call(self, contender: str, scores: Tensor, ptr: Tensor) -> Callable[[Tensor], Tensor]:
+        groups = len(ptr) - 1
         library = import_module(
             "pyg_ext.ops" if CONTENDERS[contender].ours else CONTENDERS[contender].package or "torch_geometric.utils"
         )
@@ -43,79 +49,26 @@ class Softmax(Work):
             "pyg-lib": lambda index: library.ops.softmax_csr(scores, ptr),
             "torch-scatter": lambda index: library.scatter_softmax(scores, index, 0, dim_size=groups),
         }
-        softmax = calls["ours" if CONTENDERS[contender].ours else contender]
-        return Job(
-            lambda index: with_gradients(softmax(index), [scores], sample["upstream"]),
-            lambda: (self.renewed(sample["index"]),),
-        )
+        return calls["ours" if CONTENDERS[contender].ours else contender]
 
 
 @dataclass(frozen=True)
-class Attention(Work):
-    """Of a few queries over each sequence. The padded peers get their padding and mask ready made."""
+class Segmented(Softmax):
+    """The other functions of segments, beside their namesakes in torch-scatter."""
 
-    width: int
-    queries: int = 2
+    function: str = "segment_log_softmax"
 
     @property
     def title(self) -> str:
-        return f"Attention, width {self.width}, {self.queries} queries"
+        return super().title.replace("Softmax", self.function)
 
-    def tensors(self, sample: Sample) -> Sample:
-        batch = torch.repeat_interleave(sample["lengths"])
-        shape = len(sample["lengths"]), self.queries, self.width
-        query = self.noise("query", *shape) / self.width**0.5
-        key, value = (self.noise(name, len(batch), self.width) for name in ("key", "value"))
-        inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
-        return sample | {"batch": batch, "inputs": inputs, "upstream": self.noise("upstream", *shape)}
-
-    def job(self, contender: str, samples: list[Sample]) -> Job:
-        (sample,) = samples
-        if contender in PADDED:
-            return padded_job(PADDED[contender], sample)
-        ours = CONTENDERS[contender].ours
-        attend: Callable[..., Tensor] = import_module("pyg_ext.ops").ragged_attention if ours else by_scatter
-        inputs = sample["inputs"]
-        return Job(
-            lambda batch: with_gradients(attend(*inputs, batch), inputs, sample["upstream"]),
-            lambda: (self.renewed(sample["batch"]),),
-        )
-
-
-def by_scatter(query: Tensor, key: Tensor, value: Tensor, batch: Tensor) -> Tensor:
-    from torch_geometric.utils import scatter, softmax
-
-    scores = (query.index_select(0, batch) * key[:, None]).sum(-1)
-    weights = softmax(scores, batch, num_nodes=len(query))
-    return scatter(weights[..., None] * value[:, None], batch, dim_size=len(query))
-
-
-def by_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    # torch's fused kernels want an axis of heads.
-    query, key, value, mask = (tensor.unsqueeze(1) for tensor in (query, key, value, mask))
-    return scaled_dot_product_attention(query, key, value, mask, scale=1.0).squeeze(1)
-
-
-def by_matmul(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    return torch.baddbmm(mask, query, key.mT).softmax(-1).bmm(value)
-
-
-PADDED = {"sdpa": by_sdpa, "matmul": by_matmul}
-
-
-def padded_job(attend: Callable[..., Tensor], sample: Sample) -> Job:
-    from torch_geometric.utils import to_dense_batch
-
-    query, *ragged = sample["inputs"]
-    (key, kept), (value, _) = (to_dense_batch(tensor.detach(), sample["batch"]) for tensor in ragged)
-    mask = kept[:, None].to(query.dtype).log()
-    inputs = [query, key.requires_grad_(), value.requires_grad_()]
-
-    def step() -> list[Tensor]:
-        return with_gradients(attend(*inputs, mask), inputs, sample["upstream"])
-
-    def unpadded() -> list[Tensor]:
-        out, of_query, of_key, of_value = step()
-        return [out, of_query, of_key[kept], of_value[kept]]
-
-    return Job(step, outputs=unpadded)
+    def call(self, contender: str, scores: Tensor, ptr: Tensor) -> Callable[[Tensor], Tensor]:
+        ours, groups = CONTENDERS[contender].ours, len(ptr) - 1
+        library = import_module("pyg_ext.ops" if ours else "torch_scatter")
+        if self.function == "scatter_softmax":  # Along the last dimension, its default.
+            return lambda index: library.scatter_softmax(scores.T, index, dim_size=groups).T
+        if ours:
+            return lambda index: getattr(library, self.function)(scores, index, None, groups)
+        if self.function == "segment_log_softmax":
+            return lambda index: library.scatter_log_softmax(scores, index, 0, dim_size=groups)
+        return lambda index: library.segment_max_csr(scores, ptr)[1].add(1).remainder(len(scores) + 1) - 1

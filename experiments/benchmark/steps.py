@@ -43,9 +43,7 @@ class Step(Work):
         graph = sample["edge_index"]
         if contender == "csr":
             graph = adjacency(Layer(self.kind, INPUTS, HIDDEN), sample).to_sparse_csr()
-        model = self.model(contender)
-        for name, parameter in model.named_parameters():
-            parameter.data = self.noise(name, *parameter.shape) / parameter.size(-1) ** 0.5
+        model = self.initialised(self.model(contender))
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
         def step() -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 Sample = dict[str, Any]  # One graph or batch of sequences, as inputs.py makes it.
 
@@ -18,16 +19,21 @@ class Contender(NamedTuple):
     python: str | None = None  # Which --NAME-python option may name an interpreter that has it.
     compiles: bool = False
     edge_tensors: bool = False  # It builds tensors of size edges × width.
+    environment: tuple[tuple[str, str], ...] = ()
 
+
+AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", ""), ("ATEN_CPU_CAPABILITY", "avx2")
 
 CONTENDERS = {
     "ours": Contender("Ours", ours=True, compiles=True),
+    "avx2": Contender("Ours on AVX2", ours=True, compiles=True, environment=AVX2),
     "messages": Contender("Ours, by messages", ours=True, edge_tensors=True),
     "layers-and-dropout": Contender("Script, our layers and dropout", ours=True),
     "layers-only": Contender("Script, our layers", ours=True),
     "pyg": Contender("PyG", edge_tensors=True),
     "compiled": Contender("PyG compiled", compiles=True, edge_tensors=True),
     "csr": Contender("PyG on CSR"),
+    "dense": Contender("PyG's dense layer"),
     "torch-sparse": Contender("torch-sparse", package="torch_sparse", python="sparse"),
     "dgl": Contender("DGL", package="dgl", python="dgl"),
     "cusparse": Contender("Cached cuSPARSE"),
@@ -54,6 +60,8 @@ class Work:
     device: str = "cpu"
     dtype: str = "float32"
     fresh: bool = False  # Each call gets an index tensor that no call has seen.
+    backward: bool = True
+    threads: int | None = None  # In place of the run's.
 
     @property
     def title(self) -> str:
@@ -82,6 +90,15 @@ class Work:
     def renewed(self, index: Any) -> Any:
         return index.clone() if self.fresh else index
 
+    def initialised(self, module: Module) -> Any:
+        """`module` on the device, with parameters that depend on their names alone."""
+        module.to(self.device, getattr(torch, self.dtype))
+        for name, parameter in module.named_parameters():
+            parameter.data = self.parameter(name, *parameter.shape)
+        return module
 
-def with_gradients(out: Tensor, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
-    return [out, *torch.autograd.grad(out, inputs, upstream)]
+    def parameter(self, name: str, *shape: int) -> Tensor:
+        return self.noise(name, *shape) / shape[-1] ** 0.5
+
+    def with_gradients(self, out: Tensor, inputs: Sequence[Tensor], upstream: Tensor) -> list[Tensor]:
+        return [out, *torch.autograd.grad(out, inputs, upstream)] if self.backward else [out]

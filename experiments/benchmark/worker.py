@@ -42,6 +42,7 @@ class Runner:
         if package and not util.find_spec(package):
             raise Absent(f"{package} is not installed")
         torch.set_num_threads(threads)
+        torch.set_grad_enabled(work.backward)
         self.work, self.contender, self.file = work, contender, file
         self.on_gpu = work.device == "cuda"
         self.samples = self._samples(work)

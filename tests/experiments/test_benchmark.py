@@ -8,7 +8,8 @@ import torch
 
 from experiments.benchmark import inputs, report
 from experiments.benchmark.__main__ import main
-from experiments.benchmark.cases import CASES, GROUPS, Target, faster, leaner
+from experiments.benchmark.case import Target, faster, leaner
+from experiments.benchmark.cases import CASES, GROUPS
 from experiments.benchmark.measure import Bench, Settings, relative_error
 from experiments.benchmark.processes import Worker
 from experiments.benchmark.work import CONTENDERS
@@ -95,7 +96,7 @@ def test_a_contender_that_fails_loses_only_its_own_figures(bench):
 
 
 def test_a_worker_that_hangs_is_ended(bench):
-    case, worker = tiny("cora-gcn"), Worker(bench.interpreters[sys.executable], timeout=60)
+    case, worker = tiny("cora-gcn"), Worker(bench.interpreter(sys.executable, 1, ()), timeout=60)
     bench.read(case.source)
     worker.ask("load", case.work, "pyg", bench.inputs[case.source][1], 1, "auto")
     worker.ask("warm_up", bench.folder / "outputs.pt")

@@ -1,0 +1,54 @@
+"""One of PyG's stock models, as it is and through `accelerate`, or our model of the same name."""
+
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from .layers import Layer, adjacency
+from .work import CONTENDERS, Job, Sample, Work
+
+INPUTS, CLASSES, LAYERS = 37, 11, 3
+
+
+@dataclass(frozen=True)
+class Model(Work):
+    name: str
+    hidden: int
+    options: dict[str, Any] = field(default_factory=dict)
+    accelerated: bool = True
+
+    @property
+    def title(self) -> str:
+        name = f"accelerate({self.name})" if self.accelerated else f"nn.{self.name}"
+        options = (f"{option}={value}" for option, value in self.options.items())
+        return ", ".join([f"{name} {INPUTS} → {self.hidden} → {self.hidden} → {CLASSES}", *options])
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-2  # Rounding moves a few values across ReLU's kink.
+
+    def tensors(self, sample: Sample) -> Sample:
+        x, upstream = self.noise("x", sample["nodes"], INPUTS), self.noise("upstream", sample["nodes"], CLASSES)
+        return sample | {"x": x.requires_grad_(), "upstream": upstream}
+
+    def job(self, contender: str, samples: list[Sample]) -> Job:
+        (sample,), ours, options = samples, CONTENDERS[contender].ours, dict(self.options)
+        x, graph, own_model = sample["x"], sample["edge_index"], ours and not self.accelerated
+        if contender == "csr":
+            graph = adjacency(Layer(self.name, INPUTS, self.hidden), sample).to_sparse_csr()
+            options |= {"normalize": False} if self.name == "GCN" else {}
+        if self.name == "GAT" and not own_model:
+            options["act"] = "elu"
+        if self.name == "GAT" and own_model:
+            options["out_heads"] = options["heads"]
+        library = import_module("pyg_ext.nn" if own_model else "torch_geometric.nn")
+        model = self.initialised(getattr(library, self.name)(INPUTS, self.hidden, LAYERS, CLASSES, **options))
+        if ours and self.accelerated:
+            import_module("pyg_ext").accelerate(model)
+        call, inputs = torch.compile(model) if contender == "compiled" else model, [x, *model.parameters()]
+        return Job(
+            lambda index: self.with_gradients(call(x, index), inputs, sample["upstream"])[:2],
+            lambda: (self.renewed(graph),),
+        )
