@@ -64,8 +64,7 @@ def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
         value = as_tensor(value)
     index = index.to(value.device)
     if value.layout != torch.strided:
-        chosen = value.to_sparse_coo().index_select(dim, index).coalesce()
-        return chosen if value.is_sparse else chosen.to_sparse(layout=value.layout)
+        return _select_sparse(value, index, dim)
     if not value.is_contiguous():  # `index_select` may copy all of it first
         return value[(slice(None),) * dim + (index,)].contiguous()
     # In a worker, PyG's function writes straight into the shared memory that carries the batch.
@@ -73,6 +72,23 @@ def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
     if plain and dim == 0 and get_worker_info() is None and can_gather(value):
         return gather_rows(value, index)
     return index_select(value, index, dim)
+
+
+def _select_sparse(value: Tensor, index: Tensor, dim: int) -> Tensor:
+    """torch's `index_select` scans every entry. Where rows are stored in order, this reads only the chosen ones."""
+    if dim == 0 and value.is_sparse and value.is_coalesced():
+        rows, columns = value.indices()[0].contiguous(), value.indices()[1:]
+        start, stop = torch.searchsorted(rows, index), torch.searchsorted(rows, index, right=True)
+    elif dim == 0 and value.layout == torch.sparse_csr and value.crow_indices().dim() == 1:
+        start, stop, columns = value.crow_indices()[index], value.crow_indices()[index + 1], value.col_indices()[None]
+    else:
+        chosen = value.to_sparse_coo().index_select(dim, index).coalesce()
+        return chosen if value.is_sparse else chosen.to_sparse(layout=value.layout)
+    row = torch.repeat_interleave((stop - start).long())
+    entry = torch.arange(len(row), device=row.device) + (stop - (stop - start).cumsum(0))[row]
+    indices, shape = torch.cat([row[None], columns[:, entry]]), (len(index), *value.shape[1:])
+    chosen = torch.sparse_coo_tensor(indices, value.values()[entry], shape, check_invariants=False, is_coalesced=True)
+    return chosen if value.is_sparse else chosen.to_sparse_csr()
 
 
 def _sub_matrix(matrix: Any, sample: SamplerOutput) -> Any:

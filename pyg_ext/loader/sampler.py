@@ -54,11 +54,8 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
             raise ValueError(f"'sample_direction' must be 'forward' or 'backward', but is {sample_direction!r}")
         if sample_direction == "backward" and csr is not None:
             raise ValueError("'csr' holds incoming edges, so it can't be sampled with sample_direction='backward'")
-        self.data_type, self.sample_direction, self.temporal_strategy = (
-            DataType.homogeneous,
-            sample_direction,
-            "uniform",
-        )
+        self.data_type, self.temporal_strategy = DataType.homogeneous, "uniform"
+        self.sample_direction = sample_direction
         self.node_time = self.edge_time = self.perm = None
         self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
         self.replace, self.disjoint, self.keep_orig_edges = replace, disjoint, False

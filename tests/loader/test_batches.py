@@ -139,6 +139,36 @@ def test_dense_features_take_the_kernel_and_others_do_not(monkeypatch):
     assert torch.equal(data.learned.grad[:, 0], batch.n_id.bincount(minlength=40).float())
 
 
+@given(
+    st.lists(st.integers(0, 39), max_size=6), st.sampled_from(["coo", "hybrid", "csr", "csr32", "csc", "uncoalesced"])
+)
+def test_sparse_rows_and_their_gradients(seeds, form):
+    dense = (torch.randn(40, 5) * (torch.rand(40, 5) < 0.3)).requires_grad_()
+    coo, csr = dense.to_sparse(), dense.to_sparse_csr()
+    x = {
+        "coo": coo,
+        "hybrid": dense.to_sparse(1),
+        "csr": csr,
+        "csr32": torch.sparse_csr_tensor(csr.crow_indices().int(), csr.col_indices().int(), csr.values(), (40, 5)),
+        "csc": dense.to_sparse_csc(),
+        "uncoalesced": torch.sparse_coo_tensor(coo.indices().flip(1), coo.values().flip(0), (40, 5)),
+    }[form]
+    batch = NeighborLoader(Data(x=x), [])(seeds)
+    assert batch.x.layout == x.layout
+    assert torch.equal(batch.x.to_dense(), dense[seeds])
+    if form == "coo":
+        (grad,) = torch.autograd.grad(batch.x.values().square().sum(), dense)
+        assert torch.allclose(grad, *torch.autograd.grad(dense[seeds].square().sum(), dense))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_rows_are_found_without_a_scan(layout, monkeypatch):
+    loader = NeighborLoader(Data(x=torch.eye(40).to_sparse(layout=layout)), [])
+    for scan in ("index_select", "to_sparse_coo"):
+        monkeypatch.setattr(torch.Tensor, scan, None)
+    assert loader([7, 3]).x.to_dense().argmax(1).tolist() == [7, 3]
+
+
 def test_edits_to_the_loaders_data_show_in_later_batches():
     loader = NeighborLoader(attributed(), [2], transform=lambda batch: batch.update({"seen": True}))
     assert "x" in loader([0])
