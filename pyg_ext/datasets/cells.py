@@ -31,8 +31,8 @@ _MOST_GRADES = 12
 
 def categories(column: Column) -> tuple[np.ndarray, list[str]]:
     """The category of each of the column's texts, -1 for an empty one, and the categories' sorted keys."""
-    # "Red." is "red", and pandas saves 3 as 3.0 in a column with gaps.
-    keys = [re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$", "", fold(text)) or None for text in column.texts]
+    # "Red." is "red", and pandas saves 3 as 3.0 in a column with gaps. But "J45.0" is another code than "J45".
+    keys = [re.sub(r"^([+-]?\d+)\.0+$|(?<=\w)\.$", r"\1", fold(text)) or None for text in column.texts]
     codes, distinct = pd.factorize(np.array(keys, dtype=object), sort=True)
     return codes, list(distinct)
 
@@ -67,11 +67,12 @@ def quantities(column: Column, decimal: str | None) -> np.ndarray | None:
 
 def _plain_numbers(column: Column) -> np.ndarray | None:
     """The quick way, for a column as programs write it."""
-    texts = column.texts
+    texts = ["" if text.lower() in _NO_NUMBER else text for text in column.texts]
     with suppress(ValueError):
         values = np.array([text or "nan" for text in texts], dtype=object).astype(float)
         may_be_grouped = column.table.separator != "," and all(_NUMBER[","].fullmatch(text) for text in texts if text)
-        if not (may_be_grouped and any("." in text for text in texts)) and "_" not in "".join(texts):
+        joined = "".join(texts)
+        if joined and "_" not in joined and not (may_be_grouped and "." in joined):
             return values
     return None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from pyg_ext.datasets.cells import categories, quantities
+from pyg_ext.datasets.cells import MISSING, categories, quantities
 from pyg_ext.datasets.table import Column, fold, listed
 
 # Text with more different values than this for each filled row is a name or a remark, not a category.
@@ -76,25 +76,34 @@ def _encode(column: Column, known: Known, decimal: str | None) -> tuple[str, spa
         return "Categories", _one_hot(codes)
     values = values[column.codes]
     # Files are often sorted by label, which a row number would then give away.
-    if values[0] in (0, 1) and (np.diff(values) == 1).all():
+    if (np.diff(values) == 1).all():
         raise _UnusableError("the row number")
     return "Numbers and dates", scaled(values)
 
 
 def _refuse_leak(column: Column, codes: np.ndarray, known: Known) -> None:
-    """Refuse a column that is the label under another name, or that is only filled in once the label is."""
+    """Refuse a column that is the label in another form, or that is only filled in once the label is."""
+    is_gap = np.array([text.lower() in MISSING for text in column.texts])
+    codes = np.where(is_gap[column.codes], -1, codes)
     seen, to_predict = codes[known.train_nodes], codes[known.unlabelled]
-    is_absent = (to_predict < 0).all()
-    if is_absent and np.mean(np.append(seen, to_predict) < 0) ** len(to_predict) < _CHANCE:
-        raise _UnusableError("empty in all the rows to predict")
     example = np.zeros(len(known.classes), int)
     example[known.train_classes] = known.train_nodes
-    if (codes[example][known.train_classes] != seen).any() or len(set(codes[example])) < len(example):
-        return
-    # Other names for the classes are a fair clue only if the rows to predict have them too.
-    same_text = [fold(column.texts[code]) for code in column.codes[example]] == list(map(fold, known.classes))
-    if same_text or (is_absent and 0.5 ** (len(seen) - len(example)) < _CHANCE):
-        raise _UnusableError("a copy of the label")
+    follows_label = (codes[example][known.train_classes] == seen).all()
+
+    # The rows to predict may hold a stand-in for a gap, such as "unknown", -1, or 0 in a flag for one class.
+    filler = to_predict[0] if len(to_predict) else -1
+    is_uniform = (to_predict == filler).all()
+    chance = np.mean(np.append(seen, to_predict) == filler) ** (len(to_predict) - (filler >= 0))
+    if is_uniform and chance < _CHANCE and (filler < 0 or follows_label or filler not in seen):
+        raise _UnusableError(f"{'empty' if filler < 0 else 'the same'} in all the rows to predict")
+
+    if follows_label and len(set(codes[example])) == len(example):
+        # Other names for the classes are a fair clue only if the rows to predict have them too.
+        same_text = [fold(column.texts[code]) for code in column.codes[example]] == list(map(fold, known.classes))
+        if same_text or (
+            not np.isin(to_predict, seen[seen >= 0]).any() and 0.5 ** (len(seen) - len(example)) < _CHANCE
+        ):
+            raise _UnusableError("a copy of the label")
 
 
 def _one_hot(codes: np.ndarray) -> sparse.csc_matrix:

@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -60,13 +61,18 @@ def read_edges(edges: Table, ids: Column, source: str | int | None, target: str 
 
 
 def check_untouched(ids: Column, labels: Column, edge_index: np.ndarray) -> None:
-    """Refuse a header or a row of totals that would pass for a node with no edges."""
-    for node in np.flatnonzero(np.bincount(edge_index.ravel(), minlength=len(ids.texts)) == 0).tolist():
+    """Refuse a header, a title, a footnote or a row of totals that would pass for a node with no edges."""
+    is_linked, last = np.bincount(edge_index.ravel(), minlength=len(ids.texts)) > 0, len(ids.texts) - 1
+    for node in np.flatnonzero(~is_linked).tolist():
         text, label = fold(ids.texts[node]), labels.texts[labels.codes[node]]
         if text == fold(ids.table.names[ids.position]) or (node == 0 and _ID_NAME.fullmatch(text)):
             raise ids.error(node, "looks like a header, not a node: remove the row, or leave out --no-header")
-        if node == len(ids.texts) - 1 and _TOTAL.fullmatch(text) and (labels.counts()[-1] == 1 or not label):
+        if node == last and _TOTAL.fullmatch(text) and (labels.counts()[-1] == 1 or not label):
             raise ids.error(node, "looks like a row of totals, not a node: remove the row, or move it up")
+        if node in (0, last) and not label and " " in text and " " not in "".join(compress(ids.texts, is_linked)):
+            raise ids.error(
+                node, "looks like a title or a note, not a node: remove the row, or move it among the others"
+            )
 
 
 def check_unnamed_ids(ids: Column, edge_index: np.ndarray) -> None:
@@ -94,7 +100,8 @@ def _end_positions(edges: Table, nodes: pd.Index, source: str | int | None, targ
     if rivals or len(columns) < 2:
         choice = listed([quoted(name) for name in edges.names])
         raise DatasetError(f"{edges.path}: pass --source and --target to say which of {choice} are an edge's ends")
-    return columns[:2]
+    first, second = columns[:2]
+    return [second, first] if named[0] == [second] or named[1] == [first] else [first, second]
 
 
 def _look_up(ends: Column, ids: Column, nodes: pd.Index) -> np.ndarray:
@@ -123,4 +130,4 @@ def _find(nodes: pd.Index, texts: list[str]) -> np.ndarray:
 
 
 def _loosely(text: str) -> str:
-    return fold(text).removesuffix(".0").lstrip("0")
+    return re.sub(r"^0+(?=\d)|\.0$|(?<=\d)[,. ](?=\d{3})", "", fold(text))

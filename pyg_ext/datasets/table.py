@@ -200,7 +200,8 @@ def _flatten(path: Path, rows: Iterator[_Row], width: int, numbers: "array[int]"
     flat: list[str] = []
     for number, cells in rows:
         if len(cells) != width:
-            advice = "Quote text that holds the separator" if len(cells) > width else "Empty cells need separators too"
+            short = "Is the file cut off? Empty cells need separators too"
+            advice = "Quote text that holds the separator" if len(cells) > width else short
             raise DatasetError(
                 f"{path}, row {number}: expected {width} cells, found {len(cells)}, from {quoted(cells[0])}. {advice}"
             )

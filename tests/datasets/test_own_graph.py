@@ -116,6 +116,7 @@ def test_spellings_of_one_value(caplog):
     assert_is_the_sample(read(nodes, unicodedata.normalize("NFD", EDGES)))
     assert "Read as the same label: 'red' = 'Red'" in caplog.messages
     assert with_column("abcdef", labels=["1", "2", "1.0"]).data.y.tolist() == [0, 1, 0] * 2
+    assert with_column("abcdef", labels=["J45", "J45.0"]).classes == ["J45", "J45.0"]
 
 
 @pytest.mark.parametrize("edges", ["007 7\nNA   é \n7 NA\n", "# A comment, of sorts\n007\t7\t1\nNA\té\t2\n7\tNA\t1\n"])
@@ -129,6 +130,8 @@ def test_directed_edges_go_from_source_to_target():
     assert read(directed=True).data.edge_index.T.tolist() == expected
     swapped = written([["b", "a"], *(row[::-1] for row in cells(EDGES)[1:])])
     assert read(edges=swapped, directed=True, source="a", target="b").data.edge_index.T.tolist() == expected
+    for header in ("to,sender", "item,source"):
+        assert read(edges=swapped.replace("b,a", header), directed=True).data.edge_index.T.tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -173,6 +176,8 @@ def test_ways_to_write_dates(form):
         (["01067", "01067", "80331", "80331"], [[1, 1, 0, 0], [0, 0, 1, 1]]),
         (["1", "1", "1", "2+", "2+"], [[1, 1, 1, 0, 0], [0, 0, 0, 1, 1]]),
         (["1", "2", "3", "4"], []),
+        (["1001", "1002", "1003", "1004"], []),
+        (["NA", "NA", "none", "none"], [[1, 1, 0, 0], [0, 0, 1, 1]]),
         (["5", "5.0", "5", "5"], []),
     ],
 )
@@ -197,6 +202,17 @@ def test_flags_counts_codes_grades_and_columns_that_say_nothing(texts, expected)
         ({"nodes": NODES + "e\u0301,,,,,\n"}, "row 8, .* is already in row 5"),
         ({"nodes": NODES + ",,EUR,,,\n"}, "row 8, column 'id': '' is no id"),
         ({"nodes": NODES + "Total,,17144.25,,,\n"}, "row 8, column 'id': 'Total' looks like a row of totals"),
+        (
+            {"nodes": NODES + "Source: the shop,,,,,\n"},
+            "row 8, column 'id': 'Source: the shop' looks like a title or a",
+        ),
+        (
+            {"nodes": "Spring report,,,,,\n" + NODES.partition("\n")[2], "edges": "x,y\n", "label": 6, "header": False},
+            "row 1, column 1: 'Spring report' looks like a title",
+        ),
+        ({"nodes": NODES[:-20]}, "row 7: expected 6 cells, found 4, .* cut off"),
+        ({"nodes": NODES + "1260,,,,,\n", "edges": EDGES + 'x,"1,260"\n'}, "is not an id .* which has '1260'"),
+        ({"nodes": NODES + "0,,,,,\n", "edges": EDGES + "x,\n"}, r"'' is not an id in column 'id' of nodes\.csv$"),
         ({"nodes": NODES + NODES.partition("\n")[0]}, "row 8, column 'id': 'id' looks like a header"),
         ({"nodes": NODES.replace('"Item c, large"', "Item c, large")}, "row 4: expected 6 cells, found 7"),
         ({"nodes": NODES.replace("Item b,", "")}, "row 3: expected 6 cells, found 5"),
@@ -247,8 +263,13 @@ def test_amounts_are_refused_as_labels():
 @pytest.mark.parametrize(
     ("values", "reason"),
     [
-        (["RED", "BLUE", "RED"] * 30, "a copy of the label"),
+        (["RED", "BLUE", "RED", "RED", "BLUE", "BLUE"] * 15, "a copy of the label"),
         (["1", "2", ""] * 30, "empty in all the rows to predict"),
+        (["late", "NA", "NA", "NA", "broken", "NA"] * 15, "empty in all the rows to predict"),
+        (["0", "1", "-1"] * 30, "the same in all the rows to predict"),
+        (["1", "0", "0"] * 30, "the same in all the rows to predict"),
+        (["ruby", "navy", "unknown", "rose", "teal", "unknown"] * 15, "the same in all the rows to predict"),
+        (["0", "1", "-1", "0", "1", "-2"] * 15, "a copy of the label"),
         (["2020-01-05", "", "", "2021-03-04", "", ""] * 15, "empty in all the rows to predict"),
     ],
 )
@@ -259,7 +280,16 @@ def test_the_label_does_not_come_back_as_a_feature(caplog, values, reason):
 
 def test_a_code_for_the_label_counts_only_if_the_rows_to_predict_have_it():
     assert columns(with_column(["1", "2"] * 30)).size == 0
-    assert columns(with_column(["1", "2", "1"] * 30, labels=["red", "blue", ""])).shape == (90, 1)
+    assert columns(with_column("121122" * 15, labels=["red", "blue", ""])).shape == (90, 1)
+
+
+def test_an_ordinary_value_that_all_rows_to_predict_share_is_kept():
+    assert columns(with_column(["UK", "UK", "UK", "US", "US", "UK"] * 15, labels=["red", "blue", ""])).shape == (90, 2)
+
+
+def test_a_word_for_a_gap_is_read_as_an_empty_cell():
+    word, empty = (columns(with_column(["3", "1.250", gap, "40"])) for gap in ("NA", ""))
+    np.testing.assert_array_equal(word, empty)
 
 
 def test_features_do_not_depend_on_labels():
