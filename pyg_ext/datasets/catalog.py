@@ -1,26 +1,30 @@
-"""Which data sets exist, and which reader serves each."""
+"""Which data sets exist, and which reader serves each. The readers need torch, so they are imported on use."""
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from torch_geometric.data import Data
-
-from pyg_ext.datasets import ogb, ogb_source, planetoid
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.source import Source
+from pyg_ext.datasets.ogb_sets import NODE_SETS, SETS
 
-_READERS = dict.fromkeys(planetoid.FOLDERS, planetoid.load) | dict.fromkeys(ogb.SETS, ogb.load)
-NAMES = tuple(_READERS)
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+    from pyg_ext.datasets.ogb import Molecules
+    from pyg_ext.datasets.source import Source
+
+_PLANETOID_FOLDERS = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
+NAMES = (*_PLANETOID_FOLDERS, *SETS)
 
 
 def canonical_name(name: str) -> str:
     """The spelling in `NAMES` of a data set's name, given in any case."""
-    if name.lower() not in _READERS:
+    if name.lower() not in NAMES:
         raise DatasetError(f"Unknown data set {name!r}: choose from {', '.join(NAMES)}")
     return name.lower()
 
 
-def load(name: str, root: str | os.PathLike[str] | None = None) -> Data | ogb.Molecules:
+def load(name: str, root: str | os.PathLike[str] | None = None) -> "Data | Molecules":
     """Read a data set, downloading it from its publisher if it is missing.
 
     Args:
@@ -36,14 +40,19 @@ def load(name: str, root: str | os.PathLike[str] | None = None) -> Data | ogb.Mo
     Raises:
         DatasetError: The name is unknown, the download failed, or a file is not what it should be.
     """
-    name = canonical_name(name)
-    return _READERS[name](name, _root(root))
+    from pyg_ext.datasets import ogb, ogb_source, planetoid
+
+    if (name := canonical_name(name)) in _PLANETOID_FOLDERS:
+        return planetoid.load(_PLANETOID_FOLDERS[name], _root(root))
+    return (ogb_source if name in NODE_SETS else ogb).load(name, _root(root))
 
 
-def open_source(name: str, root: str | os.PathLike[str] | None = None) -> Source:
+def open_source(name: str, root: str | os.PathLike[str] | None = None) -> "Source":
     """One of OGB's node sets, found or downloaded as by `load`, but not yet read."""
-    if (name := canonical_name(name)) not in ogb_source.NAMES:
-        raise DatasetError(f"{name} can only be loaded whole: choose from {', '.join(ogb_source.NAMES)}")
+    from pyg_ext.datasets import ogb_source
+
+    if (name := canonical_name(name)) not in NODE_SETS:
+        raise DatasetError(f"{name} can only be loaded whole: choose from {', '.join(NODE_SETS)}")
     return ogb_source.open_source(name, _root(root))
 
 

@@ -1,73 +1,42 @@
-"""Finding a data set's files, and downloading those that are missing."""
+"""What every reader shares: its error, the user's cache folder, and files that appear whole or not at all."""
 
-import logging
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Sequence
-from http.client import HTTPException
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from urllib.error import HTTPError
-from urllib.request import urlopen
 
-TIMEOUT_SECONDS = 30
-
-log = logging.getLogger(__name__)
+from filelock import FileLock
 
 
 class DatasetError(Exception):
     """A data set is unknown, can't be downloaded, or has a file that is not what it should be."""
 
 
-def locate(root: Path, folder: str, names: Sequence[str], url: str, check: Callable[[Path], object]) -> list[Path]:
-    """The paths of the files `names` in `root/folder`, downloading the missing ones from `url`.
-
-    Where that folder can't be written, downloads go to the user's cache folder. A download is kept only
-    if `check` raises no `DatasetError` for it, so a proxy's error page never passes for data.
-    """
-    home = root / folder
-    missing = [name for name in names if not (home / name).is_file()]
-    if not missing:
-        return [home / name for name in names]
-
-    try:
-        destination = home if _make_writable(home) else cache_folder() / "datasets" / folder
-        for name in missing:
-            if not (destination / name).is_file():
-                _download(f"{url}/{name}", destination / name, check)
-    except (OSError, HTTPException, DatasetError) as error:
-        if isinstance(error, HTTPError):
-            error.close()  # It is also the open response.
-        needed = ", ".join(name for name in missing if not (home / name).is_file())
-        raise DatasetError(f"The download failed ({error}). Put {needed} from {url} in {home}") from error
-    return [(destination if name in missing else home) / name for name in names]
-
-
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyg_ext"
 
 
-def _make_writable(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return False
-    return os.access(folder, os.W_OK)
+def create_once(path: Path, create: Callable[[Path], None]) -> None:
+    """Unless `path` exists, have `create` make a file or folder of that name aside, and then move it into place.
 
-
-def _download(url: str, path: Path, check: Callable[[Path], object]) -> None:
-    """Make `path` appear whole or not at all."""
-    log.info("Downloading %s to %s", url, path.parent)
+    Of several processes that need it, such as the ranks of a job, one creates it while the others wait.
+    """
+    if path.exists():
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".download-") as staging:
-        staged = Path(staging, path.name)
-        with urlopen(url, timeout=TIMEOUT_SECONDS) as response, staged.open("wb") as file:
-            shutil.copyfileobj(response, file)
-            # Reading in blocks does not notice a connection that closes early.
-            if file.tell() < int(response.headers.get("Content-Length", 0)):
-                raise ConnectionError(f"{path.name} ended after {file.tell()} bytes")
-        try:
-            check(staged)
-        except DatasetError as error:
-            raise DatasetError(f"the server sent something other than {path.name}") from error
-        staged.replace(path)
+    lock, staging = (path.with_name(f".{path.name}.{suffix}") for suffix in ("lock", "partial"))
+    with FileLock(lock):
+        if not path.exists():
+            shutil.rmtree(staging, ignore_errors=True)  # A killed process leaves it.
+            staging.mkdir()
+            try:
+                create(staging / path.name)
+                for written in filter(Path.is_file, staging.rglob("*")):
+                    with written.open("r+b") as file:
+                        os.fsync(file.fileno())
+                (staging / path.name).rename(path)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    with suppress(OSError):  # Only now is this safe: whoever still waits for the lock will find `path`.
+        lock.unlink()

@@ -1,19 +1,20 @@
-"""OGB's node, molecule and link sets with their official splits, read without ogb's loaders."""
+"""OGB's molecule and link sets, and the counts, edges and splits that all its sets store alike."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
-from torch_geometric.utils import cumsum, index_to_mask
+from torch_geometric.utils import cumsum
 
 from pyg_ext.datasets.ogb_files import SetFiles, open_set
 from pyg_ext.datasets.ogb_scores import OgbEvaluator
 from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS, OgbSet
 
 # PyG's word for each part of a split, and OGB's.
-_PARTS = {"train": "train", "val": "valid", "test": "test"}
+PARTS = {"train": "train", "val": "valid", "test": "test"}
 EDGES = "raw/edge.csv.gz"
 
 
@@ -26,44 +27,26 @@ class Molecules(InMemoryDataset):
 
     def __init__(self, name: str, data: Data, slices: dict[str, Tensor], split: dict[str, Tensor]) -> None:
         super().__init__()
-        self.data, self.slices, self._split = data, slices, split
+        self.data, self.slices = data, slices
+        self._split: dict[str, Tensor] | None = split
         self.evaluator = OgbEvaluator(name)
 
     def get_idx_split(self) -> dict[str, Tensor]:
         """The positions of the `"train"`, `"valid"` and `"test"` molecules."""
-        if self._indices is not None:
+        if self._indices is not None or self._split is None:
             raise ValueError("The split belongs to the whole set, and these molecules are sliced or shuffled")
         return dict(self._split)
 
+    def copy(self, idx: Any = None) -> "Molecules":
+        """PyG's copy of a part forgets that it is one."""
+        copied = super().copy(idx)
+        copied._split = self._split if idx is None and self._indices is None else None
+        return copied
+
 
 def load(name: str, root: Path) -> Data | Molecules:
-    read = {"nodeproppred": _read_nodes, "graphproppred": _read_molecules, "linkproppred": _read_links}
     with open_set(name, root) as files:
-        return read[SETS[name].family](name, files)
-
-
-def _read_nodes(name: str, files: SetFiles) -> Data:
-    facts = SETS[name]
-    num_nodes, edges = _read_graph(files)
-    labels = files.table("raw/node-label.csv.gz", np.int64, num_nodes, facts.targets)
-    files.require_below(facts.classes, labels, "raw/node-label.csv.gz", f"one of {facts.classes} classes")
-    y = torch.from_numpy(labels)
-    data = Data(y=y.view(-1) if facts.targets == 1 else y.float(), evaluator=OgbEvaluator(name))
-    if name == "ogbn-proteins":
-        edge_attr = torch.from_numpy(files.table("raw/edge-feat.csv.gz", np.float32, len(edges)))
-        data.x = _mean_over_edges(edge_attr, torch.from_numpy(edges), num_nodes)
-        data.edge_attr = edge_attr.repeat_interleave(2, dim=0)
-    else:
-        data.x = torch.from_numpy(files.table("raw/node-feat.csv.gz", np.float32, num_nodes))
-    data.edge_index = _edge_index(edges) if facts.directed else _both_directions(edges)
-    for extra in ("node_year", "node_species"):
-        if files.has(f"raw/{extra}.csv.gz"):
-            data[extra] = torch.from_numpy(files.table(f"raw/{extra}.csv.gz", np.int64, num_nodes, 1))
-    return data.update(split_masks(read_split(files, facts, num_nodes), num_nodes))
-
-
-def split_masks(split: dict[str, Tensor], num_nodes: int) -> dict[str, Tensor]:
-    return {f"{ours}_mask": index_to_mask(split[theirs], num_nodes) for ours, theirs in _PARTS.items()}
+        return (_read_molecules if SETS[name].family == "graphproppred" else _read_links)(name, files)
 
 
 def _read_molecules(name: str, files: SetFiles) -> Molecules:
@@ -77,7 +60,7 @@ def _read_molecules(name: str, files: SetFiles) -> Molecules:
     if facts.metric != "rmse":
         files.require_rows((y == 0) | (y == 1) | np.isnan(y), y, "raw/graph-label.csv.gz", "0, 1 or blank")
 
-    data = Data(atoms, _both_directions(edges), bonds.repeat_interleave(2, dim=0), torch.from_numpy(y))
+    data = Data(atoms, both_directions(edges), bonds.repeat_interleave(2, dim=0), torch.from_numpy(y))
     edge_ptr = cumsum(2 * torch.from_numpy(num_bonds))
     node_ptr = cumsum(torch.from_numpy(num_atoms).view(-1))
     slices = {"x": node_ptr, "edge_index": edge_ptr, "edge_attr": edge_ptr, "y": torch.arange(len(y) + 1)}
@@ -85,9 +68,9 @@ def _read_molecules(name: str, files: SetFiles) -> Molecules:
 
 
 def _read_links(name: str, files: SetFiles) -> Data:
-    num_nodes, edges = _read_graph(files)
-    data = Data(edge_index=_both_directions(edges), num_nodes=num_nodes, evaluator=OgbEvaluator(name))
-    for ours, theirs in _PARTS.items():
+    num_nodes, edges = read_edges(files)
+    data = Data(edge_index=both_directions(edges), num_nodes=num_nodes, evaluator=OgbEvaluator(name))
+    for ours, theirs in PARTS.items():
         file = f"split/{SETS[name].split}/{theirs}.pt"
         content = files.arrays(file)
         for key, kind in [("edge", "pos")] if ours == "train" else [("edge", "pos"), ("edge_neg", "neg")]:
@@ -96,7 +79,7 @@ def _read_links(name: str, files: SetFiles) -> Data:
             is_pairs = pairs.dtype.kind in "iu" and pairs.shape[1:] == (2,) and len(pairs)
             files.require(is_pairs, file, f"holds no pairs of node ids under {key!r}")
             files.require_below(num_nodes, pairs, file, f"one of {num_nodes} nodes")
-            data[f"{ours}_{kind}_edge_index"] = _edge_index(pairs)
+            data[f"{ours}_{kind}_edge_index"] = one_direction(pairs)
     return data
 
 
@@ -109,7 +92,7 @@ def read_counts(files: SetFiles, num_graphs: int | None = None) -> tuple[np.ndar
     return nodes.astype(np.int64), edges[:, 0].astype(np.int64)
 
 
-def _read_graph(files: SetFiles) -> tuple[int, np.ndarray]:
+def read_edges(files: SetFiles) -> tuple[int, np.ndarray]:
     """The number of nodes and the `[edges, 2]` table of a set that is one graph."""
     num_nodes, num_edges = (int(count.item()) for count in read_counts(files, num_graphs=1))
     edges = files.table(EDGES, np.int32, num_edges, 2)
@@ -125,7 +108,7 @@ def _read_categories(files: SetFiles, name: str, rows: int, categories: tuple[in
 
 def read_split(files: SetFiles, facts: OgbSet, count: int) -> dict[str, Tensor]:
     split, uses = {}, np.zeros(count, np.int64)
-    for part in _PARTS.values():
+    for part in PARTS.values():
         name = f"split/{facts.split}/{part}.csv.gz"
         ids = files.table(name, np.int64, columns=1)
         files.require_below(count, ids, name, f"an id from 0 to {count - 1}")
@@ -135,19 +118,12 @@ def read_split(files: SetFiles, facts: OgbSet, count: int) -> dict[str, Tensor]:
     return split
 
 
-def _edge_index(pairs: np.ndarray) -> Tensor:
+def one_direction(pairs: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(pairs.T, np.int64))
 
 
-def _both_directions(pairs: np.ndarray) -> Tensor:
+def both_directions(pairs: np.ndarray) -> Tensor:
     """Each edge followed by its reverse, which is ogb's order."""
     index = np.empty((2, len(pairs), 2), np.int64)
     index[0], index[1] = pairs, pairs[:, ::-1]
     return torch.from_numpy(index).view(2, -1)
-
-
-def _mean_over_edges(edge_attr: Tensor, edges: Tensor, num_nodes: int) -> Tensor:
-    total = edge_attr.new_zeros(num_nodes, edge_attr.size(1))
-    for end in edges.t():
-        total.index_add_(0, end, edge_attr)
-    return total / edges.view(-1).bincount(minlength=num_nodes).clamp(min=1).unsqueeze(1)

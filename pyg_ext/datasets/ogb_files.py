@@ -12,7 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from pyg_ext.datasets.files import DatasetError, locate
+from pyg_ext.datasets.downloads import locate
+from pyg_ext.datasets.files import DatasetError
 from pyg_ext.datasets.ogb_sets import SETS
 from pyg_ext.datasets.pickles import load_torch_file
 
@@ -37,8 +38,8 @@ class SetFiles:
         self, name: str, dtype: type, rows: int | None = None, columns: int | None = None, blanks: bool = False
     ) -> np.ndarray:
         """A gzipped CSV file as a matrix of finite numbers. With `blanks`, a missing value is NaN."""
-        with self._text(name) as text:
-            table = _parse(text, dtype, blanks)
+        with self._lines(name) as lines:
+            table = _parse(lines, dtype, blanks)
         self.require(rows in (None, len(table)), name, f"has {len(table)} rows, not {rows}")
         self._check(table, name, columns, blanks)
         return table
@@ -54,13 +55,12 @@ class SetFiles:
     ) -> Iterator[np.ndarray]:
         """`table`, `step` rows at a time. With a `limit`, the values must be from 0 to below it."""
         done = 0
-        with self._text(name) as text:
-            lines = filter(str.strip, text)
+        with self._lines(name) as lines:
             while some := list(islice(lines, step)):
                 table = _parse(some, dtype)
                 self._check(table, name, columns, first_row=done)
                 if limit is not None:
-                    self.require_rows((table >= 0) & (table < limit), table, name, f"from 0 to {limit - 1}", done)
+                    self.require_below(limit, table, name, f"from 0 to {limit - 1}", done)
                 done += len(table)
                 if rows is not None and (done > rows or (len(table) < step and done < rows)):
                     done += sum(1 for _ in lines)
@@ -87,8 +87,8 @@ class SetFiles:
             row, column = np.unravel_index(valid.argmin(), valid.shape)
             self.require(False, name, f"has {table[row, column]} in row {first_row + row + 1}, which is not {expected}")
 
-    def require_below(self, limits: Any, table: np.ndarray, name: str, expected: str) -> None:
-        self.require_rows((table >= 0) & (table < limits), table, name, expected)
+    def require_below(self, limits: Any, table: np.ndarray, name: str, expected: str, first_row: int = 0) -> None:
+        self.require_rows((table >= 0) & (table < limits), table, name, expected, first_row)
 
     def _check(
         self, table: np.ndarray, name: str, columns: int | None, blanks: bool = False, first_row: int = 0
@@ -99,11 +99,11 @@ class SetFiles:
             self.require_rows(valid, table, name, "a finite number", first_row)
 
     @contextmanager
-    def _text(self, name: str) -> Iterator[IO[str]]:
+    def _lines(self, name: str) -> Iterator[Iterator[str]]:
         with self._reading(name) as file, gzip.open(file) as unzipped:
             if not unzipped.peek(1).strip():
                 raise ValueError("it is empty")
-            yield io.TextIOWrapper(unzipped, "utf-8-sig")
+            yield filter(str.strip, io.TextIOWrapper(unzipped, "utf-8-sig"))
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[IO[bytes]]:
@@ -119,14 +119,14 @@ class SetFiles:
 
 def _parse(lines: Iterable[str], dtype: type, blanks: bool = False) -> np.ndarray:
     parse = (lambda field: float(field or "nan")) if blanks else None
-    return np.loadtxt(lines, dtype, delimiter=",", converters=parse, ndmin=2, quotechar='"')
+    return np.loadtxt(lines, dtype, comments=None, delimiter=",", converters=parse, ndmin=2, quotechar='"')
 
 
 @contextmanager
 def open_set(name: str, root: Path) -> Iterator[SetFiles]:
     """The set's folder under `root`, or else its archive, which is downloaded if need be and never unpacked."""
     folder, facts = root / name.replace("-", "_"), SETS[name]
-    if (folder / "raw").is_dir():
+    if any(folder.glob("raw/*")):  # ogb leaves it empty when its own download fails.
         yield SetFiles(folder)
         return
     (path,) = locate(root, ARCHIVE_FOLDER, [f"{facts.archive}.zip"], archive_folder_url(name), check=_check_archive)

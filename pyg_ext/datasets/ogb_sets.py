@@ -18,6 +18,10 @@ class OgbSet(NamedTuple):
     classes: int = 2
     directed: bool = False
 
+    @property
+    def outputs(self) -> int:
+        return self.classes if self.targets == 1 else self.targets
+
 
 def _molecules(archive: str, metric: str = "rocauc", targets: int = 1) -> OgbSet:
     return OgbSet("graphproppred", archive, "scaffold", metric, targets)
@@ -42,3 +46,4 @@ SETS = {
     "ogbg-moltoxcast": _molecules("toxcast", targets=617),
     "ogbl-ddi": OgbSet("linkproppred", "ddi", "target", "hits@20"),
 }
+NODE_SETS = tuple(name for name, facts in SETS.items() if facts.family == "nodeproppred")

@@ -1,19 +1,40 @@
-"""OGB's node sets, read in blocks."""
+"""OGB's node sets, read whole or in blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.utils import index_to_mask
 
 from pyg_ext.datasets import ogb
 from pyg_ext.datasets.ogb_files import SetFiles, open_set
 from pyg_ext.datasets.ogb_scores import OgbEvaluator
-from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.datasets.ogb_sets import NODE_SETS as NAMES  # noqa: F401
+from pyg_ext.datasets.ogb_sets import SETS, OgbSet
 from pyg_ext.datasets.source import Block, Size, Source, rows_in_block
 
-NAMES = tuple(name for name, facts in SETS.items() if facts.family == "nodeproppred")
-_LABELS = "raw/node-label.csv.gz"
+_PROTEINS = "ogbn-proteins"  # Its features belong to the edges, and a node gets the mean of its own.
+
+
+def load(name: str, root: Path) -> Data:
+    facts = SETS[name]
+    with open_set(name, root) as files:
+        nodes, edges = ogb.read_edges(files)
+        data = Data(y=torch.from_numpy(np.concatenate([*_labels(files, facts, nodes)])), evaluator=OgbEvaluator(name))
+        x = files.table(_feature_file(name), np.float32, len(edges) if name == _PROTEINS else nodes)
+        if name == _PROTEINS:
+            data.edge_attr = torch.from_numpy(x).repeat_interleave(2, dim=0)
+            x = _mean_over_edges([(edges, x)], nodes, x.shape[1])
+        data.x = torch.from_numpy(x)
+        data.edge_index = (ogb.one_direction if facts.directed else ogb.both_directions)(edges)
+        for extra in ("node_year", "node_species"):
+            if files.has(f"raw/{extra}.csv.gz"):
+                data[extra] = torch.from_numpy(files.table(f"raw/{extra}.csv.gz", np.int64, nodes, 1))
+        return data.update(_masks(files, facts, nodes))
 
 
 def open_source(name: str, root: Path) -> Source:
@@ -22,42 +43,50 @@ def open_source(name: str, root: Path) -> Source:
         nodes, edges = (int(count.item()) for count in ogb.read_counts(files, num_graphs=1))
         features = next(files.blocks(_feature_file(name), np.float32, 1)).shape[1]
         identity = {"files": files.stamps()}
-    size = Size(nodes, edges * (1 if facts.directed else 2), features, _outputs(name))
+    size = Size(nodes, edges * (1 if facts.directed else 2), features, facts.outputs)
     blocks = partial(_blocks, name, root, nodes, edges, features)
-    return Source(name, identity, size, blocks, partial(ogb.load, name, root), OgbEvaluator(name))
-
-
-def _outputs(name: str) -> int:
-    return SETS[name].classes if SETS[name].targets == 1 else SETS[name].targets
-
-
-def _feature_file(name: str) -> str:
-    return "raw/edge-feat.csv.gz" if name == "ogbn-proteins" else "raw/node-feat.csv.gz"
+    return Source(name, identity, size, blocks, partial(load, name, root), OgbEvaluator(name))
 
 
 def _blocks(name: str, root: Path, nodes: int, edges: int, features: int) -> Iterator[Block]:
-    facts, step = SETS[name], rows_in_block(features + 8)  # A row of text takes more memory than its values.
+    facts, step = SETS[name], _lines_in_block(features)
     with open_set(name, root) as files:
-        split = ogb.read_split(files, facts, nodes)
-        for key, mask in ogb.split_masks(split, nodes).items():
-            yield key, mask.numpy()
-        for y in files.blocks(_LABELS, np.int64, rows_in_block(facts.targets + 8), nodes, facts.targets, facts.classes):
-            yield "y", y[:, 0] if facts.targets == 1 else y.astype(np.float32)
+        yield from (("y", y) for y in _labels(files, facts, nodes))
+        yield from ((key, mask.numpy()) for key, mask in _masks(files, facts, nodes).items())
         pairs = partial(files.blocks, ogb.EDGES, np.int32, step, edges, 2, nodes)
         for block in pairs():
             yield "edges", block if facts.directed else np.concatenate([block, block[:, ::-1]])
-        if name == "ogbn-proteins":
-            yield "x", _mean_over_edges(files, pairs(), step, Size(nodes, edges, features, 0))
+        values = files.blocks(_feature_file(name), np.float32, step, edges if name == _PROTEINS else nodes, features)
+        if name == _PROTEINS:
+            yield "x", _mean_over_edges(zip(pairs(), values, strict=True), nodes, features)
         else:
-            yield from (("x", x) for x in files.blocks(_feature_file(name), np.float32, step, nodes, features))
+            yield from (("x", x) for x in values)
 
 
-def _mean_over_edges(files: SetFiles, pairs: Iterator[np.ndarray], step: int, size: Size) -> np.ndarray:
-    total, count = np.zeros((size.nodes, size.features)), np.zeros(size.nodes, np.int64)
-    values = files.blocks(_feature_file("ogbn-proteins"), np.float32, step, size.edges, size.features)
-    for block, value in zip(pairs, values, strict=True):
-        for end in block.T:
-            np.add.at(count, end, 1)
-            for column in range(size.features):
-                total[:, column] += np.bincount(end, value[:, column], size.nodes)
-    return total / count.clip(min=1)[:, None]
+def _feature_file(name: str) -> str:
+    return "raw/edge-feat.csv.gz" if name == _PROTEINS else "raw/node-feat.csv.gz"
+
+
+def _lines_in_block(width: int) -> int:
+    return rows_in_block(width + 8)  # A line of text takes more memory than its values.
+
+
+def _labels(files: SetFiles, facts: OgbSet, nodes: int) -> Iterator[np.ndarray]:
+    step = _lines_in_block(facts.targets)
+    for y in files.blocks("raw/node-label.csv.gz", np.int64, step, nodes, facts.targets, facts.classes):
+        yield y[:, 0] if facts.targets == 1 else y.astype(np.float32)
+
+
+def _masks(files: SetFiles, facts: OgbSet, nodes: int) -> dict[str, Tensor]:
+    split = ogb.read_split(files, facts, nodes)
+    return {f"{ours}_mask": index_to_mask(split[theirs], nodes) for ours, theirs in ogb.PARTS.items()}
+
+
+def _mean_over_edges(blocks: Iterable[tuple[np.ndarray, np.ndarray]], nodes: int, features: int) -> np.ndarray:
+    total, count = np.zeros((nodes, features)), np.zeros(nodes, np.int64)
+    for pairs, values in blocks:
+        for end in pairs.T:
+            count += np.bincount(end, minlength=nodes)
+            for column in range(features):
+                total[:, column] += np.bincount(end, values[:, column], nodes)
+    return (total / count.clip(min=1)[:, None]).astype(np.float32)

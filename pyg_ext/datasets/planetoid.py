@@ -16,19 +16,22 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, index_to_mask, remove_self_loops
 
-from pyg_ext.datasets.files import DatasetError, locate
+from pyg_ext.datasets.downloads import locate
+from pyg_ext.datasets.files import DatasetError
 from pyg_ext.datasets.pickles import unpickle
 
 URL = "https://github.com/kimiyoung/planetoid/raw/master/data"
-FOLDERS = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
 PARTS = ("x", "y", "tx", "ty", "allx", "ally", "graph", "test.index")
 NUM_VALID = 500
 
 
-def load(name: str, root: Path) -> Data:
-    """The same `Data` as PyG's `Planetoid(root, name)[0]`."""
-    names = [f"ind.{name}.{part}" for part in PARTS]
-    paths = locate(root, f"{FOLDERS[name]}/raw", names, URL, check=_read)
+def load(folder: str, root: Path) -> Data:
+    """The same `Data` as PyG's `Planetoid(root, folder)[0]`."""
+    names = [f"ind.{folder.lower()}.{part}" for part in PARTS]
+    # PyG names the folder as its user spelled the set.
+    spellings = [folder, folder.capitalize(), folder.lower(), folder.upper()]
+    folder = next((each for each in spellings if all((root / each / "raw" / name).is_file() for name in names)), folder)
+    paths = locate(root, f"{folder}/raw", names, URL, check=_read)
     parts = [_read(path) for path in paths]
     try:
         return _assemble(*parts)
@@ -39,6 +42,8 @@ def load(name: str, root: Path) -> Data:
 def _read(path: Path) -> Any:
     reader = {".index": _read_ids, ".graph": _read_graph}.get(path.suffix, _read_matrix)
     try:
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
         return reader(path)
     except Exception as error:  # A damaged pickle can raise anything.
         raise DatasetError(f"Can't read {path} ({error}). Replace it with the one at {URL}") from error

@@ -1,13 +1,17 @@
 """A node set before it is read: enough to judge whether it fits, and to read it whole or in blocks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch_geometric.data import Data
 
+from pyg_ext.datasets.files import DatasetError
+
 MASKS = ("train_mask", "val_mask", "test_mask")
+BY_NODE = ("x", "y", *MASKS)
 VALUES_IN_BLOCK = 2**21
 
 Block = tuple[str, np.ndarray]
@@ -46,3 +50,38 @@ class Source:
 
 def rows_in_block(width: int) -> int:
     return max(VALUES_IN_BLOCK // width, 1)
+
+
+def checked_blocks(source: Source, symmetrize: bool) -> Iterator[Block]:
+    """The source's blocks as arrays, with `x` in float32. What is wrong with them must not be stored for good."""
+
+    def require(holds: Any, fault: str) -> None:
+        if not holds:
+            raise DatasetError(f"Can't convert {source.name}: {fault}")
+
+    nodes, edges, features, _ = source.size
+    require(nodes, "it has no nodes")
+    counts, y_form = Counter[str](), None
+    for name, block in source.blocks():
+        require(name in ("edges", *BY_NODE), f"{name!r} is none of edges, {', '.join(BY_NODE)}")
+        rows = np.asarray(block)
+        found = f"got {rows.dtype} of shape {list(rows.shape)}"
+        require(rows.ndim and rows.dtype.kind in "biuf", f"{name} must be rows of numbers, {found}")
+        if name == "edges":
+            require(rows.shape[1:] == (2,) and rows.dtype.kind in "iu", f"edges must be integers [count, 2], {found}")
+            require(((rows >= 0) & (rows < nodes)).all(), f"an edge names a node outside 0 to {nodes - 1}")
+        elif name == "x":
+            rows = rows.astype(np.float32, copy=False)
+            require(rows.shape[1:] == (features,), f"x must have {features} columns, {found}")
+            require(np.isfinite(rows).all(), "x holds NaN or infinite values")
+        elif name == "y":
+            y_form = y_form or (rows.dtype, rows.shape[1:])
+            require(y_form == (rows.dtype, rows.shape[1:]), "the blocks of y differ in dtype or width")
+        else:
+            require(rows.ndim == 1 and rows.dtype == bool, f"{name} must be a bool for each node, {found}")
+        counts[name] += len(rows)
+        yield name, rows
+    for name in BY_NODE:
+        require(counts[name] == nodes, f"{name} has {counts[name]} rows for {nodes} nodes")
+    given = counts["edges"]
+    require(edges in (given, given * (1 + symmetrize)), f"its size says {edges} edges, but its blocks hold {given}")

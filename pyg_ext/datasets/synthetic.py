@@ -86,7 +86,7 @@ def _draw(size: Size, homophily: float, seed: int) -> Iterator[tuple[str, Tensor
     num_nodes, _, num_features, num_classes = size
     generator = torch.Generator().manual_seed(seed)
     ranked = _draw_ranked_pairs(size, homophily, generator)
-    first = list(islice(ranked, 1))
+    first = list(islice(ranked, 1))  # The order of the draws fixes which graph a seed gives.
     node_of_rank = torch.randperm(num_nodes, generator=generator)
     for ends in chain(first, ranked):
         yield "pairs", node_of_rank[ends]

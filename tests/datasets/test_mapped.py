@@ -3,6 +3,7 @@ import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from torch_geometric.data import Data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
-from pyg_ext.datasets import DatasetError, Size, load, map_graph, open_source, synthetic_source
+from pyg_ext.datasets import DatasetError, Size, Source, load, map_graph, open_source, synthetic_source
 from pyg_ext.datasets.edge_sorting import EdgeSorter
 from pyg_ext.loader import NeighborLoader
 from tests.ogb_files import write_archive, write_nodes, write_table
@@ -123,16 +124,51 @@ def test_a_faulty_file_is_named(tmp_path, labels, message):
     ("block", "message"),
     [
         (("edges", np.array([[0, 300]])), "outside 0 to 299"),
-        (("edges", np.zeros((2, 5), int)), "shape"),
+        (("edges", np.zeros((2, 5), int)), r"\[count, 2\], got int64 of shape \[2, 5\]"),
         (("x", np.full((1, 7), np.nan)), "NaN"),
         (("y", np.zeros(1, np.int64)), "y has 301 rows"),
         (("y", np.zeros(1)), "differ in dtype"),
+        (("y", np.array(["cat"], object)), "y must be rows of numbers, got object"),
+        (("y", 3), r"y must be rows of numbers, got int64 of shape \[\]"),
+        (("val_mask", np.zeros(0, np.int64)), "val_mask must be a bool for each node"),
+        (("edges", np.array([[0, 1]])), "its size says 2000 edges, but its blocks hold 2001"),
         (("../z", np.zeros(1)), "is none of"),
     ],
 )
 def test_a_faulty_block_is_named(block, message):
     with pytest.raises(DatasetError, match=message):
         map_graph(replace(SOURCE, blocks=lambda: [*SOURCE.blocks(), block]))
+
+
+def test_edges_that_are_cut_off_are_not_kept():
+    blocks = [(name, rows[:-1] if name == "edges" else rows) for name, rows in SOURCE.blocks()]
+    with pytest.raises(DatasetError, match="its size says 2000 edges, but its blocks hold 1996"):
+        map_graph(replace(SOURCE, blocks=lambda: blocks))
+    assert_same_graph(map_graph(SOURCE), SOURCE.load())
+
+
+def test_a_size_may_count_the_edges_that_symmetrizing_adds():
+    source = replace(SOURCE, size=SOURCE.size._replace(edges=4000))
+    assert_same_graph(map_graph(source, symmetrize=True), SOURCE.load(), symmetrize=True)
+
+
+@pytest.mark.parametrize("convert", [torch.tensor, np.asfortranarray, np.ndarray.tolist])
+def test_blocks_and_sizes_need_not_be_plain(convert):
+    blocks = [(name, convert(rows)) for name, rows in SOURCE.blocks()]
+    size = Size(np.int64(300), np.int32(2000), 7, torch.tensor(3))
+    assert_same_graph(map_graph(replace(SOURCE, size=size, blocks=lambda: blocks)), SOURCE.load())
+
+
+def test_folders_of_format_1_open_whole(cache):
+    """The archive is as commit 8704091 wrote it, and must never be written again. With no blocks, none is converted."""
+    shutil.unpack_archive(Path(__file__).with_name("mapped-format-1.zip"), cache)
+    node, edge_index = torch.arange(6), torch.tensor([[0, 2, 1, 5, 0, 3, 4], [1, 1, 1, 0, 1, 4, 3]])
+    masks = {"train_mask": node < 3, "val_mask": node == 3, "test_mask": node > 3}
+    data = Data(torch.arange(12).view(6, 2) / 4, edge_index, y=node % 2, **masks)
+    for symmetrize in (False, True):
+        graph = map_graph(Source("tiny", {"version": 1}, Size(6, 7, 2, 2), blocks=None), symmetrize)
+        assert_same_graph(graph, data, symmetrize)
+    assert map_graph(replace(synthetic_source(Size(5, 6, 1, 2)), blocks=None)).x.shape == (5, 1)
 
 
 def test_damage_and_other_versions_are_named():

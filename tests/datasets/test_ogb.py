@@ -106,8 +106,10 @@ def test_molecules_are_what_ogb_reads(name, tmp_path, ogbs_reader):
         assert_equal(molecule.y, y[None])
     for part, ids in molecules.get_idx_split().items():
         assert_equal(ids, read_table(folder / f"split/scaffold/{part}.csv.gz")[:, 0])
-    with pytest.raises(ValueError, match="sliced or shuffled"):
-        molecules.shuffle().get_idx_split()
+    for part in molecules.shuffle(), molecules.shuffle().copy(), molecules.copy(slice(50)).copy():
+        with pytest.raises(ValueError, match="sliced or shuffled"):
+            part.get_idx_split()
+    assert molecules.copy().get_idx_split().keys() == set(PARTS)
 
 
 @pytest.mark.parametrize("allowed", [[], [np.ndarray, (np.dtype, "numpy.dtype")]])
@@ -136,10 +138,11 @@ def first_line(text):
         ("ogbn-arxiv", "raw/edge", first_line("-1,0"), "has -1 in row 1"),
         ("ogbn-arxiv", "raw/edge", first_line(f"0,{2**32}"), "4294967296"),
         ("ogbn-arxiv", "raw/edge", first_line("0,1,2"), "number of columns changed"),
+        ("ogbn-arxiv", "raw/node-feat", first_line("#DIV/0!"), "could not convert string '#DIV/0!'"),
         ("ogbn-arxiv", "raw/edge", lambda lines: [], "it is empty"),
         ("ogbn-arxiv", "raw/node-feat", lambda lines: lines * 2, "has 400 rows, not 200"),
         ("ogbn-arxiv", "raw/node-feat", first_line(",".join(["nan"] * 16)), "not a finite number"),
-        ("ogbn-arxiv", "raw/node-label", first_line("40"), "not one of 40 classes"),
+        ("ogbn-arxiv", "raw/node-label", first_line("40"), "40 in row 1, which is not from 0 to 39"),
         ("ogbn-arxiv", "raw/num-node-list", lambda lines: lines * 2, "has 2 rows, not 1"),
         ("ogbn-arxiv", "split/time/test", first_line("200"), "not an id from 0 to 199"),
         ("ogbn-arxiv", "split/time/valid", lambda lines: [*lines, lines[0]], "not listed just once"),
@@ -200,6 +203,7 @@ def test_a_missing_set_is_downloaded_once(name, tmp_path, server):
     write_archive(tmp_path / "site", name, ADDRESSES[name])
     write_ogb(tmp_path / "unpacked", name)
     expected = load(name, tmp_path / "unpacked")
+    (tmp_path / "root" / name.replace("-", "_") / "raw").mkdir(parents=True)  # As ogb's failed download leaves it.
     for _ in range(2):
         found = load(name, tmp_path / "root")
         assert torch.equal(found.edge_index, expected.edge_index)
@@ -211,10 +215,10 @@ def test_a_failed_download_leaves_nothing_and_can_be_repeated(fault, tmp_path, s
     write_archive(tmp_path / "site", "ogbn-arxiv", ADDRESSES["ogbn-arxiv"])
     server.faults[ADDRESSES["ogbn-arxiv"]] = fault
     with monkeypatch.context() as hasty:
-        hasty.setattr("pyg_ext.datasets.files.TIMEOUT_SECONDS", 0.2)
+        hasty.setattr("pyg_ext.datasets.downloads.TIMEOUT_SECONDS", 0.2)
         with pytest.raises(DatasetError, match=r"The download failed .* Put arxiv\.zip from"):
             load("ogbn-arxiv", tmp_path / "root")
-    assert not any((tmp_path / "root" / "ogb").iterdir())
+    assert {path.suffix for path in (tmp_path / "root" / "ogb").iterdir()} <= {".lock"}
     server.faults.clear()
     assert load("ogbn-arxiv", tmp_path / "root").num_nodes == 200
 
@@ -227,7 +231,7 @@ def test_a_download_that_is_damaged_inside_is_not_kept(tmp_path):
     path.write_bytes(content)
     with pytest.raises(DatasetError, match="something other than"):
         load("ogbn-arxiv", tmp_path / "root")
-    assert not any((tmp_path / "root" / "ogb").iterdir())
+    assert {path.suffix for path in (tmp_path / "root" / "ogb").iterdir()} <= {".lock"}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 import os
 import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -73,11 +76,40 @@ def test_unknown_name_lists_the_known():
         load("corra")
 
 
+def test_names_are_checked_without_torch():
+    code = "import sys, pyg_ext.datasets as d; d.canonical_name('CORA'); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
 def test_downloads_only_what_is_missing(raw, server):
     (raw / "ind.cora.tx").unlink()
     assert_same(load("cora", "root"), published())
     load("cora", "root")
     assert server.requests == ["ind.cora.tx"]
+
+
+def test_racing_callers_download_once_and_clear_what_a_killed_one_left(server):
+    left = Path("root/Cora/raw/.ind.cora.allx.partial")
+    left.mkdir(parents=True)
+    (left / "ind.cora.allx").write_bytes(b"the first half")
+    with ThreadPoolExecutor(4) as pool:
+        for data in pool.map(load, ["cora"] * 4, ["root"] * 4):
+            assert_same(data, published())
+    assert sorted(server.requests) == listing("root/Cora/raw") == FILES
+
+
+@pytest.mark.parametrize("folder", ["Citeseer", "citeseer"])
+def test_a_folder_that_pyg_named_in_another_case_is_found(tmp_path, server, folder):
+    raw = write_planetoid(tmp_path / "root", folder)
+    assert_same(load("CiteSeer", "root"), read_planetoid_data(raw, folder))
+    assert server.requests == []
+
+
+def test_an_empty_reply_is_not_kept():
+    Path("publisher/Cora/raw/ind.cora.test.index").write_bytes(b"")
+    with pytest.raises(DatasetError, match=r"something other than ind\.cora\.test\.index"):
+        load("cora", "root")
+    assert "ind.cora.test.index" not in listing("root/Cora/raw")
 
 
 def test_a_root_that_cannot_be_made_downloads_to_the_cache(server):
@@ -102,11 +134,12 @@ def test_a_read_only_root_is_completed_from_the_cache(raw, monkeypatch):
 def test_a_failed_download_says_what_to_put_where_and_can_be_retried(server, monkeypatch, fault, cause):
     server.faults["ind.cora.graph"] = fault
     with monkeypatch.context() as patch, pytest.raises(DatasetError, match=cause) as caught:  # noqa: PT012
-        patch.setattr("pyg_ext.datasets.files.TIMEOUT_SECONDS", 1 if fault == "silent" else 30)
+        patch.setattr("pyg_ext.datasets.downloads.TIMEOUT_SECONDS", 1 if fault == "silent" else 30)
         load("cora", "root")
     raw = Path("root/Cora/raw")
     assert f"Put ind.cora.graph, ind.cora.test.index from {server.url} in {raw}" in str(caught.value)
-    assert listing(raw) == [name for name in FILES if name not in ("ind.cora.graph", "ind.cora.test.index")]
+    kept = [name for name in FILES if name not in ("ind.cora.graph", "ind.cora.test.index")]
+    assert [name for name in listing(raw) if not name.endswith(".lock")] == kept
 
     server.faults.clear()
     assert_same(load("cora", "root"), published())
