@@ -6,7 +6,7 @@ In a generated graph, half of the nodes swap their features among themselves, wh
 feature marks those nodes, and nothing tells the models what it means.
 """
 
-import json
+import argparse
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_ext.cli.errors import reporting
 from pyg_ext.datasets import synthetic_graph
 from pyg_ext.training import Recipe, fit
+from pyg_ext.training.files import require_writable, write_json, writing
 from pyg_ext.training.runs import environment
 
 RESULTS = Path(__file__).parent / "results"
@@ -46,7 +48,12 @@ def draw_neighbourhood(axes: Axes, weights: Tensor, misleading: Tensor) -> None:
     axes.set_axis_off()
 
 
+@reporting()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for attention.png and attention.json")
+    require_writable(out := parser.parse_args().out)
+
     data, misleading = marked_graph()
     gat, gcn = fit(data, RECIPE), fit(data, replace(RECIPE, model="gcn"))
     with torch.no_grad():
@@ -63,14 +70,15 @@ def main() -> None:
         right.hist(values.numpy(), bins=80, range=(0, 4), color=KINDS[kind], alpha=0.6, label=f"from a {kind} node")
     right.set(title="All edges", xlabel="attention × the target's degree (1 is uniform)", ylabel="edges")
     right.legend(frameon=False)
-    figure.savefig(RESULTS / "attention.png", dpi=100)
+    with writing(out / "attention.png") as file:
+        figure.savefig(file, format="png", dpi=100)
 
     result = {
         "test_accuracy": {"gat": gat.best.test, "gcn": gcn.best.test},
         "mean_relative_attention": {kind: values.mean().item() for kind, values in by_kind.items()},
         "environment": environment(),
     }
-    (RESULTS / "attention.json").write_text(json.dumps(result, indent=1) + "\n")
+    write_json(out / "attention.json", result)
     print(result)
 
 

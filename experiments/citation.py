@@ -6,20 +6,24 @@ The result file is saved after every seed, and --resume goes on from it.
 """
 
 import argparse
-import json
 from dataclasses import asdict
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
 from pyg_ext import datasets
+from pyg_ext.cli.errors import reporting
 from pyg_ext.training import fit
-from pyg_ext.training.citation_recipes import PUBLISHED, RECIPES
+from pyg_ext.training.citation_recipes import RECIPES
+from pyg_ext.training.cookbook import published_score
+from pyg_ext.training.devices import resolve_device
+from pyg_ext.training.files import read_json, require_writable, write_json
 from pyg_ext.training.runs import environment
 
 ROWS = {"/".join(key): recipe for key, recipe in RECIPES.items()}
 
 
+@reporting()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help="such as cora/gcn/paper")
@@ -29,31 +33,28 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "citation.json")
     parser.add_argument("--resume", action="store_true", help="keep the seeds that --out already holds")
     args = parser.parse_args()
+    if args.seeds < 1:
+        raise ValueError(f"--seeds must be at least 1, got {args.seeds}")
     if args.out.exists() and not args.resume:
-        parser.error(f"{args.out} exists: choose another --out, delete it, or add to it with --resume")
+        raise FileExistsError(f"{args.out} exists: choose another --out, delete it, or add to it with --resume")
+    require_writable(args.out.parent)
 
-    rows = json.loads(args.out.read_text()) if args.out.exists() else {}
+    rows, here = read_json(args.out) if args.out.exists() else {}, environment(resolve_device(args.device))
     for key in args.rows:
-        name, model, _ = key.split("/")
-        data, recipe = datasets.load(name, args.root), ROWS[key]
-        settings = {"recipe": asdict(recipe), "environment": environment(args.device)}
-        row = rows.setdefault(key, {"published": PUBLISHED[name, model], **settings, "seeds": []})
-        if any(row[field] != value for field, value in settings.items()):
-            parser.error(f"{args.out} holds {key} from another recipe or environment")
+        settings = {"recipe": asdict(ROWS[key]), "environment": here}
+        if key in rows and any(rows[key].get(field) != value for field, value in settings.items()):
+            raise ValueError(f"{args.out} holds {key} from another recipe or environment")
+    for key in args.rows:
+        name, recipe = key.partition("/")[0], ROWS[key]
+        data, new = datasets.load(name, args.root), {"recipe": asdict(recipe), "environment": here, "seeds": []}
+        row = rows.setdefault(key, {"published": published_score(name, recipe), **new})
         for seed in range(len(row["seeds"]), args.seeds):
             result = fit(data, recipe, seed=seed, device=args.device)
             best = result.best
             row["seeds"].append({"seed": seed, "best_epoch": best.number, "valid": best.valid, "test": best.test})
             print(f"{key}, seed {seed}: {best.test:.1%} after {len(result.history)} epochs", flush=True)
-            save(rows, args.out)
+            write_json(args.out, rows)
     print_table(rows)
-
-
-def save(rows: dict[str, Any], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(rows, indent=1) + "\n")
-    partial.replace(path)
 
 
 def print_table(rows: dict[str, Any]) -> None:

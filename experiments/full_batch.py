@@ -15,9 +15,11 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from pyg_ext.cli.errors import reporting
 from pyg_ext.datasets import Size, synthetic_source
 from pyg_ext.training import Trainer, recipe_for
 from pyg_ext.training.budget import data_bytes, full_batch_bytes
+from pyg_ext.training.files import require_writable, write_json
 from pyg_ext.training.preparing import prepare
 from pyg_ext.training.runs import environment
 
@@ -50,6 +52,7 @@ def row_error(conv: Any, x: Tensor, edge_index: Tensor) -> float:
     return float((conv(x, edge_index)[rows] - expected).abs().max() / expected.abs().max())
 
 
+@reporting()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["gcn", "gat"])
@@ -58,6 +61,9 @@ def main() -> None:
     parser.add_argument("--recompute", action="store_true", help="make GAT recompute even where memory is plentiful")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON file")
     options = parser.parse_args()
+    if not (0 < options.scale <= 1000 and options.steps >= 1):
+        raise ValueError("--scale must be above 0 and at most 1000, and --steps at least 1")
+    require_writable(options.out)
 
     torch.manual_seed(0)
     size = Size(round(NODES * options.scale), 2 * round(EDGES * options.scale / 2), FEATURES, CLASSES)
@@ -76,9 +82,8 @@ def main() -> None:
     result |= {"process_bytes": process, "generating_bytes": generating, "peak_bytes": peak_resident_bytes()}
     result |= {"estimate_bytes": process + estimate, "environment": environment()}
     result |= {"row_error": row_error(trainer.model.convs[0], data.x, data.edge_index)}
-    print(text := json.dumps(result, indent=1))
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / f"{options.model}-{size.nodes}.json").write_text(text + "\n", encoding="utf-8")
+    print(json.dumps(result, indent=1))
+    write_json(options.out / f"{options.model}-{size.nodes}.json", result)
 
 
 if __name__ == "__main__":

@@ -4,24 +4,24 @@ python experiments/minmax.py
 """
 
 import argparse
-import json
 import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from pyg_ext.cli.errors import reporting
 from pyg_ext.training import minmax
+from pyg_ext.training.files import require_new_file, write_json
 from pyg_ext.training.runs import environment
 
 RUNS = [("reference", minmax.PUBLISHED_SEED), *(("sharp", seed) for seed in range(5))]
 
 
+@reporting()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "minmax.json")
-    out = parser.parse_args().out
-    if out.exists():
-        parser.error(f"{out} exists: choose another --out, or delete it")
+    require_new_file(out := parser.parse_args().out)
     out.parent.mkdir(parents=True, exist_ok=True)
 
     columns = ["Recipe", "Seed", "Minimum, 15 to 24", "Maximum, 15 to 24", *(f"{n:,}" for n in minmax.LONG_LENGTHS)]
@@ -36,7 +36,7 @@ def main() -> None:
         errors = [result.error_min, result.error_max, *result.error_by_length.values()]
         print_row([f"`{recipe}`", str(seed), *(f"{error:.3%}" for error in errors)])
         runs.append(replace(result, figure=None).as_dict())
-    out.write_text(json.dumps({"environment": environment(), "runs": runs}, indent=1) + "\n", encoding="utf-8")
+    write_json(out, {"environment": environment(), "runs": runs})
 
 
 def print_row(cells: list[str]) -> None:

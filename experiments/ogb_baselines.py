@@ -7,7 +7,6 @@ trained again. The table at the end covers every file there, so with no data set
 """
 
 import argparse
-import json
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, replace
 from itertools import product
@@ -19,14 +18,18 @@ from typing import Any
 import torch
 
 from pyg_ext import datasets
+from pyg_ext.cli.errors import reporting
 from pyg_ext.datasets.ogb_sets import SETS
 from pyg_ext.training import Recipe, fit, recipe_for
-from pyg_ext.training.cookbook import PUBLISHED
-from pyg_ext.training.runs import RunFolder, environment
+from pyg_ext.training.cookbook import published_score
+from pyg_ext.training.devices import resolve_device
+from pyg_ext.training.files import read_json, require_writable, write_json
+from pyg_ext.training.runs import environment
 
 MODELS = ("gcn", "gat")
 
 
+@reporting()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("datasets", nargs="*", metavar="DATASET", help=", ".join(SETS))
@@ -39,19 +42,24 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "ogb")
     args = parser.parse_args()
     if unknown := set(args.datasets) - set(SETS):
-        parser.error(f"unknown data set {min(unknown)}: choose from {', '.join(SETS)}")
+        raise ValueError(f"Unknown data set {min(unknown)!r}: choose from {', '.join(SETS)}")
+    if min(args.seeds, args.processes) < 1:
+        raise ValueError("--seeds and --processes must be at least 1")
+    here = environment(resolve_device(args.device))
 
     jobs = []
     for name, model in product(dict.fromkeys(args.datasets), dict.fromkeys(args.models)):
         recipe, path = recipe_for(name, model), args.out / f"{name}-{model}.json"
         recipe = recipe if args.epochs is None else replace(recipe, epochs=args.epochs)
-        settings = {"dataset": name, "recipe": asdict(recipe), "environment": environment(args.device)}
-        row = json.loads(path.read_text()) if path.exists() else {**settings, "seeds": []}
-        if any(row[key] != value for key, value in settings.items()):
-            parser.error(f"{path} comes from another recipe or environment: move it, or choose another --out")
+        settings = {"dataset": name, "recipe": asdict(recipe), "environment": here}
+        row = read_json(path) if path.exists() else {**settings, "seeds": []}
+        if any(row.get(key) != value for key, value in settings.items()):
+            raise ValueError(f"{path} comes from another recipe or environment: move it, or choose another --out")
         done = {result["seed"] for result in row["seeds"]}
         jobs += [(path, row, (name, recipe, seed)) for seed in range(args.seeds) if seed not in done]
 
+    if jobs:
+        require_writable(args.out)
     threads = max(torch.get_num_threads() // args.processes, 1)
     with ProcessPoolExecutor(args.processes, get_context("spawn"), torch.set_num_threads, (threads,)) as pool:
         started = {pool.submit(train, *job, args.root, args.device): (path, row) for path, row, job in jobs}
@@ -60,11 +68,10 @@ def main() -> None:
                 path, row = started[finished]
                 row["metric"], result = finished.result()
                 row["seeds"] = sorted([*row["seeds"], result], key=lambda result: result["seed"])
-                path.parent.mkdir(parents=True, exist_ok=True)
-                RunFolder(path.parent).write_json(path.name, row)
+                write_json(path, row)
         finally:
             pool.shutdown(cancel_futures=True)
-    print_table([json.loads(path.read_text()) for path in sorted(args.out.glob("ogb*.json"))])
+    print_table([read_json(path) for path in sorted(args.out.glob("ogb*.json"))])
 
 
 def train(name: str, recipe: Recipe, seed: int, root: str | None, device: str) -> tuple[str, dict[str, Any]]:
@@ -82,9 +89,10 @@ def train(name: str, recipe: Recipe, seed: int, root: str | None, device: str) -
 def print_table(rows: list[dict[str, Any]]) -> None:
     print("| Data set | Metric | Model | Seeds | Validation | Test | OGB's test | Device |\n" + "| --- " * 8 + "|")
     for row in rows:
-        name, model = row["dataset"], row["recipe"]["model"]
+        name, recipe = row["dataset"], Recipe(**row["recipe"])
         valid, test = (spread([result[part] for result in row["seeds"]]) for part in ("valid", "test"))
-        cells = [name, row["metric"], model.upper(), len(row["seeds"]), valid, test, PUBLISHED.get((name, model), "")]
+        published = published_score(name, recipe) or ""
+        cells = [name, row["metric"], recipe.model.upper(), len(row["seeds"]), valid, test, published]
         print("|", " | ".join(map(str, [*cells, row["environment"]["device"]])), "|")
 
 

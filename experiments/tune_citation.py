@@ -5,6 +5,7 @@
 One field at a time takes each of its values, and keeps the one that is best on the validation nodes.
 """
 
+import argparse
 import json
 import sys
 from dataclasses import asdict, replace
@@ -14,6 +15,7 @@ from typing import Any
 from torch_geometric.data import Data
 
 from pyg_ext import datasets
+from pyg_ext.cli.errors import reporting
 from pyg_ext.training import Recipe, fit
 from pyg_ext.training.runs import environment
 
@@ -46,8 +48,8 @@ def score(data: Data, recipe: Recipe) -> float:
     return mean(mean(sorted(epoch.valid for epoch in history)[-20:]) for history in histories)
 
 
-def search(name: str) -> dict[str, Any]:
-    data, best = datasets.load(name), START
+def search(name: str, data: Data) -> dict[str, Any]:
+    best = START
     best_score = score(data, best)
     trials = [{"change": {}, "valid": best_score, "kept": True}]
     for field, values in CHOICES[name].items():
@@ -61,5 +63,14 @@ def search(name: str) -> dict[str, Any]:
     return {"trials": trials, "recipe": asdict(best), "environment": environment()}
 
 
+@reporting()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--root", help="the data folder (default: $PYG_EXT_DATA, else ./datasets)")
+    root = parser.parse_args().root
+    graphs = {name: datasets.load(name, root) for name in CHOICES}
+    print(json.dumps({name: search(name, data) for name, data in graphs.items()}, indent=1))
+
+
 if __name__ == "__main__":
-    print(json.dumps({name: search(name) for name in CHOICES}, indent=1))
+    main()

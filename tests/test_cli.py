@@ -7,17 +7,19 @@ from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
+from unittest.mock import Mock
 
 import pytest
 import torch
 from typer.main import get_command
-from typer.testing import CliRunner
 
 from pyg_ext.cli import app
+from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags
 from pyg_ext.cli.tables import print_summary
 from pyg_ext.datasets import load
 from pyg_ext.nn import GCN
-from pyg_ext.training import Recipe, Summary, minmax, recipe_for
+from pyg_ext.training import Recipe, Summary, Trainer, minmax, recipe_for
+from tests.commands import run
 from tests.planetoid_files import publisher, write_planetoid
 
 CHECKOUT = Path(__file__).parents[1]
@@ -32,19 +34,28 @@ def server(tmp_path, monkeypatch):
         yield server
 
 
-def run(*arguments, status=0):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def test_help_loads_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "pyg_ext", "train", "--help"]
-    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True)
-    assert "cora" in result.stdout
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [
+        ("", "predict"),
+        ("train --help", "cora"),
+        ("train cora --epoch 1", "--epochs"),
+        ("train kora", "citeseer"),
+        ("train ogbl-ddi --passes 2", "does not apply"),
+    ],
+)
+def test_help_and_mistakes_load_no_heavy_library(arguments, answer):
+    command = [sys.executable, "-X", "importtime", "-m", "pyg_ext", *arguments.split()]
+    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    assert answer in result.stdout + result.stderr.splitlines()[-1]
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "numba"}
+
+
+def test_the_libraries_are_set_aside_and_garbage_is_still_collected():
+    code = "import gc, pyg_ext.cli; pyg_ext.cli.import_libraries(); print(gc.isenabled(), gc.get_freeze_count() > 1e5)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=CHECKOUT).split() == [b"True", b"True"]
 
 
 def test_train_downloads_trains_and_saves_what_it_reports():
@@ -81,29 +92,6 @@ def test_the_table_shows_the_mean_beside_the_published_figure(tmp_path, monkeypa
     assert "seed 2, epoch 2" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (("train", "[bold]x"), "Unknown data set '[bold]x': choose from cora"),
-        (("train", "cora", "--device", "cuda:99"), "'cuda:99' is not available"),
-        (("train", "cora", "--dropout", "1.5"), "dropout must be at least 0 and below 1, got 1.5"),
-        (("train", "cora", "--epochs", "0"), "epochs must be"),
-        (("train", "cora", "--root", "publisher", "--resume"), "--out"),
-        (("demo", "--device", "tpu"), "'tpu' is not available"),
-        (("train", "cora", "--root", "publisher", "--out", "publisher"), "publisher is already in use"),
-        (("train", "cora", "--root", "publisher", "--out", "publisher/Cora/raw/ind.cora.x/run"), "ind.cora.x"),
-        (("minmax", "--out", "publisher"), "publisher is already in use"),
-        (("minmax", "--seed", "-1"), "'seed' must be"),
-    ],
-)
-def test_expected_failures_are_one_line(arguments, message):
-    result = run(*arguments, status=1)
-    assert result.stdout == ""
-    (line,) = result.stderr.splitlines()
-    assert line.startswith("Error: ")
-    assert message in line
-
-
 def test_an_error_is_not_shown_as_a_percentage(capsys):
     print_summary(Summary("ogbg-molesol", "gcn", "RMSE", [0, 1], [1.0, 1.0], [1.1, 1.3], [5, 6], 0.1, 1.114))
     table = capsys.readouterr().out
@@ -125,10 +113,31 @@ def test_flags_change_only_their_fields():
     assert json.loads(Path("run/run.json").read_text())["recipe"] == asdict(recipe_for("cora", "gat")) | changes
 
 
-def test_a_recipe_that_cannot_be_trained_leaves_no_run():
-    result = run("train", "cora", "--model", "gat", "--heads", "7", "--out", "run", status=1)
-    assert "multiple of heads" in result.stderr
-    assert not Path("run").exists()
+def test_fanout_brings_and_takes_its_batches():
+    def changed(recipe, fanout):
+        recipe = apply_flags(recipe, dict.fromkeys(RECIPE_FLAGS) | {"fanout": fanout})
+        return recipe.fanout, recipe.num_layers, recipe.batch_size
+
+    sampled = recipe_for("ogbn-products", "gat", "tuned")
+    assert changed(Recipe(), "9,-1,9") == ((9, -1, 9), 3, 1024)
+    assert changed(sampled, "5,5") == ((5, 5), 2, 512)
+    assert changed(sampled, "0") == (None, 3, None)
+    assert changed(recipe_for("ogbl-ddi"), "0") == (None, 2, 65_536)
+
+
+def test_flags_of_the_other_model_do_not_pass_unnoticed():
+    assert "Only --model gat uses --heads\n" in run("train", "cora", "--heads", "8", "--epochs", "1").stderr
+
+
+def test_ctrl_c_says_how_to_go_on(monkeypatch):
+    monkeypatch.setattr(Trainer, "epoch", Mock(side_effect=KeyboardInterrupt))
+    assert run("train", "cora", "--out", "run", status=130).stderr.endswith("with --out run --resume\n")
+
+
+def test_a_run_that_fails_before_it_saves_frees_its_folder():
+    arguments = ("train", "cora", "--epochs", "3", "--out", "run")
+    assert "lower the learning rate" in run(*arguments, "--learning-rate", "1e30", status=1).stderr
+    run(*arguments)
 
 
 def test_a_failed_download_leaves_no_run(server):
@@ -136,12 +145,6 @@ def test_a_failed_download_leaves_no_run(server):
     result = run("train", "cora", "--out", "run", status=1)
     assert re.match(r"Error: .*404.* Put ind\.cora\.x, .* in datasets.Cora.raw$", result.stderr.splitlines()[-1])
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize(("option", "value"), [("--seeds", "0"), ("--epochs", "many"), ("--model", "mlp")])
-def test_bad_options_are_refused_before_any_download(server, option, value):
-    assert "Invalid value" in run("train", "cora", option, value, status=2).stderr
-    assert server.requests == []
 
 
 def test_minmax_repeats_the_published_run_and_saves_a_figure(monkeypatch):

@@ -1,24 +1,25 @@
-"""Progress and errors on stderr, results on stdout."""
+"""Progress and notes on stderr, results on stdout."""
 
 import json
-import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+
+# rich is imported where it is used: a mistyped command needs none of it.
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 2.0
 
 
-def _console(stderr: bool = False) -> Console:
+def _console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     # Paths and names are the user's text: rich must not read markup or emoji codes in them.
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
@@ -26,33 +27,6 @@ def _console(stderr: bool = False) -> Console:
 def is_speaker() -> bool:
     """Of the processes that torchrun starts, only rank 0 shows more than its own errors."""
     return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
-
-
-class _NoteHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
-
-
-@contextmanager
-def reporting() -> Iterator[None]:
-    """Show the library's notes, and end an expected failure with one line and exit status 1."""
-    from torch import OutOfMemoryError
-
-    from pyg_ext.datasets import DatasetError
-
-    log, handler = logging.getLogger("pyg_ext"), _NoteHandler()
-    log.setLevel(logging.INFO if is_speaker() else logging.ERROR)
-    log.addHandler(handler)
-    try:
-        yield
-    except BrokenPipeError:
-        raise  # typer ends quietly when a reader such as `head` has left.
-    except (DatasetError, FloatingPointError, MemoryError, OSError, OutOfMemoryError, ValueError) as error:
-        where = "" if is_speaker() else f" on rank {os.environ['RANK']}"
-        note(f"Error{where}: {' '.join(str(error).splitlines()) or type(error).__name__}")
-        raise typer.Exit(1) from error
-    finally:
-        log.removeHandler(handler)
 
 
 @contextmanager
@@ -63,6 +37,8 @@ def progress() -> Iterator[Callable[[int, int, str], None]]:
         return
     console = _console(stderr=True)
     if console.is_interactive:
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
         columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
             task = bar.add_task("Starting", total=None)
@@ -89,6 +65,9 @@ def print_json(content: Mapping[str, Any]) -> None:
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], footnote: str = "") -> None:
+    from rich import box
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")

@@ -13,7 +13,6 @@ from torch_geometric.utils import index_to_mask
 from pyg_ext.datasets import ogb
 from pyg_ext.datasets.ogb_files import SetFiles, open_set
 from pyg_ext.datasets.ogb_scores import OgbEvaluator
-from pyg_ext.datasets.ogb_sets import NODE_SETS as NAMES  # noqa: F401
 from pyg_ext.datasets.ogb_sets import SETS, OgbSet
 from pyg_ext.datasets.source import Block, Size, Source, rows_in_block
 

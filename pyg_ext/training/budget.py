@@ -1,10 +1,12 @@
 """Refusing a job that can't fit in memory, and naming the flag that would make it fit."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from pyg_ext.datasets.source import Size
 from pyg_ext.nn.memory import available_bytes
@@ -26,7 +28,7 @@ def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device) -> int:
     with torch.device("meta"):
         network = build_network(recipe, size.features, size.outputs)
     further_passes = (recipe.passes - 1) * network.step_bytes(size.nodes, 0, device)
-    libraries = _KERNELS_AND_BUFFERS if device.type == "cpu" else 0
+    libraries = _KERNELS_AND_BUFFERS if device.type == "cpu" and "numba" not in sys.modules else 0
     return network.step_bytes(size.nodes, size.edges, device) + further_passes + libraries
 
 
@@ -47,7 +49,7 @@ def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loa
 
 def sampled_bytes(model: Any, blocks: list[Block], sparse_input: bool) -> int:
     """An estimate of the least memory that a step on these blocks takes."""
-    floats = 4 * sum(parameter.numel() for parameter in model.parameters())
+    floats = _weight_floats(model)
     for depth, (block, conv) in enumerate(zip(blocks, model.convs, strict=True)):
         inputs = 0 if sparse_input and depth == 0 else model.widths[depth]
         if block.weight is None:  # Attention projects every source, and has a gradient for each.
@@ -58,13 +60,24 @@ def sampled_bytes(model: Any, blocks: list[Block], sparse_input: bool) -> int:
     return _FLOAT * floats + 32 * sum(block.edge_index.size(1) for block in blocks)
 
 
-def require_room_for_batch(step_bytes: Callable[[int], int], batch_size: int, device: torch.device) -> None:
-    """Raise `MemoryError` if a sampled step can't fit. `step_bytes` estimates one from its batch size."""
+def require_room_for_batch(step_bytes: Callable[[int], int], batch_size: int, rows: str, device: torch.device) -> None:
+    """Raise `MemoryError` if a step can't fit. `step_bytes` estimates one from its batch size."""
     if (needed := step_bytes(batch_size)) > (left := available_bytes(device)):
         # Half of what is left, because batches vary.
         smaller = next((size for size in _halves(batch_size) if 2 * step_bytes(size) <= left), None)
-        remedy = f"use --batch-size {smaller}" if smaller else "lower --fanout or --hidden-channels"
-        raise _refusal(f"A batch of {batch_size:,} nodes", needed, left, device, remedy)
+        flags = "--fanout or --hidden-channels" if rows == "nodes" else "--hidden-channels"
+        remedy = f"use --batch-size {smaller}" if smaller else f"lower {flags}"
+        raise _refusal(f"A batch of {batch_size:,} {rows}", needed, left, device, remedy)
+
+
+def require_room_for_rows(model: nn.Module, kept: int, batch_size: int, rows: str, device: torch.device) -> None:
+    """The same, where backward needs `kept` floats for each row of the batch."""
+    require_room_for_batch(lambda size: _FLOAT * (_weight_floats(model) + size * kept), batch_size, rows, device)
+
+
+def _weight_floats(model: nn.Module) -> int:
+    """The weights, their gradients and Adam's two averages."""
+    return 4 * sum(parameter.numel() for parameter in model.parameters())
 
 
 def _halves(number: int) -> Iterator[int]:

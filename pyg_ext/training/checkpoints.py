@@ -1,12 +1,15 @@
 """One seed's part of a run folder: what it needs to resume, and what a user takes from it."""
 
 import csv
+import io
 import time
 from dataclasses import astuple, fields
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 
+from pyg_ext.training.files import reading, writing
 from pyg_ext.training.runs import RunFolder
 from pyg_ext.training.trainer import Epoch, Trainer
 
@@ -14,24 +17,29 @@ from pyg_ext.training.trainer import Epoch, Trainer
 SECONDS_BETWEEN_SAVES = 5.0
 
 
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        torch.save(content, file)
+
+
+def load_tensors(file: BinaryIO) -> dict[str, Any]:
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
 class Checkpoints:
     """Saves a trainer in the folder `seed-N` of a run. `latest.pt` alone is enough to resume from."""
 
     def __init__(self, run: RunFolder, seed: int) -> None:
-        self.run, self.folder = run, f"seed-{seed}"
+        folder = run.path / f"seed-{seed}"
+        self.latest, self.best, self.metrics = folder / "latest.pt", folder / "best.pt", folder / "metrics.csv"
         self._due = time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def restore(self, trainer: Trainer) -> dict[str, Any] | None:
         """Continue from the latest checkpoint, if there is one, and return it."""
-        path = self.run.path / self.folder / "latest.pt"
-        if not path.exists():
+        if not self.latest.exists():
             return None
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-            trainer.load_state_dict(state)
-        except Exception as error:  # A damaged file can raise anything.
-            cause = str(error).partition("\n")[0]
-            raise ValueError(f"Can't resume from {path} ({cause}): delete it to start that seed again") from error
+        with reading(self.latest, ": delete it to start that seed again") as file:
+            trainer.load_state_dict(state := load_tensors(file))
         return state
 
     def save_if_due(self, trainer: Trainer) -> None:
@@ -39,15 +47,11 @@ class Checkpoints:
             self.save(trainer)
 
     def save(self, trainer: Trainer) -> None:
-        self._write("latest.pt", trainer.state_dict())
+        save_tensors(self.latest, trainer.state_dict())
         if trainer.best is not None:
-            self._write("best.pt", {name: value.cpu() for name, value in trainer.best_weights.items()})
-        with self.run.writing(f"{self.folder}/metrics.csv") as path, path.open("w", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["epoch", *(field.name for field in fields(Epoch)[1:])])
-            writer.writerows(map(astuple, trainer.history))
+            save_tensors(self.best, {name: value.cpu() for name, value in trainer.best_weights.items()})
+        header, table = ["epoch", *(field.name for field in fields(Epoch)[1:])], io.StringIO()
+        csv.writer(table).writerows([header, *map(astuple, trainer.history)])
+        with writing(self.metrics) as file:
+            file.write(table.getvalue().encode())
         self._due = time.monotonic() + SECONDS_BETWEEN_SAVES
-
-    def _write(self, name: str, content: dict[str, Any]) -> None:
-        with self.run.writing(f"{self.folder}/{name}") as path, path.open("wb") as file:
-            torch.save(content, file)

@@ -36,12 +36,11 @@ RECIPES = {
     ("citeseer", "gcn", "tuned"): replace(_TUNED, smoothing_hops=4, weight_decay=1e-3, epochs=600),
 }
 
-# The mean test score in the model's paper, by data set and model.
 PUBLISHED = {
-    ("cora", "gcn"): 0.815,
-    ("citeseer", "gcn"): 0.703,
-    ("pubmed", "gcn"): 0.790,
-    ("cora", "gat"): 0.830,
-    ("citeseer", "gat"): 0.725,
-    ("pubmed", "gat"): 0.790,
+    ("cora", "gcn", "paper"): 0.815,
+    ("citeseer", "gcn", "paper"): 0.703,
+    ("pubmed", "gcn", "paper"): 0.790,
+    ("cora", "gat", "paper"): 0.830,
+    ("citeseer", "gat", "paper"): 0.725,
+    ("pubmed", "gat", "paper"): 0.790,
 }

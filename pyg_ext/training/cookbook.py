@@ -1,18 +1,30 @@
 """Every named recipe, and every published score."""
 
+from dataclasses import astuple
+from operator import ne
+
 from pyg_ext.training import citation_recipes, ogb_recipes
 from pyg_ext.training.recipes import Recipe
 
-# By data set, model and the recipe's name.
+# Both by data set, model and the recipe's name.
 RECIPES = {**citation_recipes.RECIPES, **ogb_recipes.RECIPES}
-# The mean test score in the paper, by data set and model.
 PUBLISHED = {**citation_recipes.PUBLISHED, **ogb_recipes.PUBLISHED}
 
 
 def recipe_for(dataset: str, model: str = "gcn", name: str = "paper") -> Recipe:
     """The recipe called `name` for a model on a published data set."""
     key = (dataset.lower(), model, name)
-    if key not in RECIPES:
-        nearest = [known for known in RECIPES if known[0] == key[0]] or RECIPES
-        raise ValueError(f"There is no recipe {'/'.join(key)!r}: choose from {', '.join(map('/'.join, nearest))}")
-    return RECIPES[key]
+    if key in RECIPES:
+        return RECIPES[key]
+    if others := ["/".join(known) for known in RECIPES if known[0] == key[0]]:
+        raise ValueError(f"There is no recipe {'/'.join(key)!r}: choose from {', '.join(others)}")
+    names = dict.fromkeys(known[0] for known in RECIPES)
+    raise ValueError(f"Unknown data set {dataset!r}: choose from {', '.join(names)}")
+
+
+def published_score(dataset: str, recipe: Recipe) -> float | None:
+    """The mean test score that was published for the named recipe most like this one, or else for `paper`."""
+    paper = (dataset, recipe.model, "paper")
+    named = (key for key in RECIPES if key[:2] == paper[:2])
+    nearest = min(named, key=lambda key: sum(map(ne, astuple(RECIPES[key]), astuple(recipe))), default=paper)
+    return PUBLISHED.get(nearest, PUBLISHED.get(paper))

@@ -7,6 +7,8 @@ from torch_geometric.data import Data
 
 from pyg_ext.datasets.mapped import MappedGraph
 from pyg_ext.datasets.ogb import Molecules
+from pyg_ext.training import ranks
+from pyg_ext.training.applicable import require_applicable
 from pyg_ext.training.graph_task import GraphTask
 from pyg_ext.training.link_task import LinkTask
 from pyg_ext.training.node_task import NodeTask
@@ -16,13 +18,25 @@ from pyg_ext.training.task import Task
 
 
 def task_for(data: Any, recipe: Recipe, device: torch.device) -> Task:
-    """The task for a `Data` with labelled nodes, or for anything that `datasets.load` or `map_graph` returns."""
+    """The task for anything that `fit` takes, once it is clear that `recipe` suits it and that a step fits."""
+    if isinstance(data, Task):
+        return data
+    ranks.require_sampling(recipe)
+    task = _new_task(data, recipe, device)
+    with torch.device("meta"):  # The weights alone may be too large.
+        model = task.build_model()
+    task.require_room(model)
+    return task
+
+
+def _new_task(data: Any, recipe: Recipe, device: torch.device) -> Task:
     if isinstance(data, Molecules):
+        require_applicable(recipe, "molecules")
         return GraphTask(data, recipe, device)
     if isinstance(data, Data) and "train_pos_edge_index" in data:
+        require_applicable(recipe, "links")
         return LinkTask(data, recipe, device)
-    if isinstance(data, MappedGraph) or (isinstance(data, Data) and recipe.fanout is not None):
-        return SampledTask(data, recipe, device)
-    if isinstance(data, Data):
-        return NodeTask(data, recipe, device)
+    if isinstance(data, Data | MappedGraph):
+        require_applicable(recipe, "nodes")
+        return (SampledTask if recipe.fanout or isinstance(data, MappedGraph) else NodeTask)(data, recipe, device)
     raise ValueError(f"data must be a PyG Data or come from pyg_ext.datasets.load, got a {type(data).__name__}")

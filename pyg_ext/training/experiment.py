@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any, cast
 
 import torch
 
 from pyg_ext.training import ranks
-from pyg_ext.training.cookbook import PUBLISHED
-from pyg_ext.training.devices import resolve_device, seeded
+from pyg_ext.training.cookbook import published_score
+from pyg_ext.training.devices import resolve_device
+from pyg_ext.training.dispatch import task_for
+from pyg_ext.training.files import write_json, writing
 from pyg_ext.training.loop import fit
 from pyg_ext.training.recipes import Recipe
-from pyg_ext.training.runs import RunFolder
-from pyg_ext.training.trainer import Epoch, Trainer
+from pyg_ext.training.runs import RunFolder, run_settings
+from pyg_ext.training.trainer import Epoch
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Summary:
     """An experiment's result. Each list has one entry a seed; scores come from the best validation epoch.
 
     `seconds_per_epoch` is the median over all epochs, evaluation included, and `published` is the test
-    score in the model's paper.
+    score that was published for the recipe, or else for the model.
     """
 
     dataset: str
@@ -67,44 +70,34 @@ def run_experiment(
         raise ValueError("seeds is empty: give at least one")
     if resume and out is None:
         raise ValueError("Resuming needs the run's folder: give it as --out")
-    device, run = resolve_device(device), None
-    _refuse_untrainable(data, recipe, device)
-    if out is not None:
-        settings: dict[str, Any] = {"command": "train", "dataset": dataset, "source": source, "seeds": list(seeds)}
-        settings |= {"recipe": asdict(recipe), **({"ranks": ranks.count()} if recipe.fanout else {})}
-        folder = ranks.from_first(partial(RunFolder.resume if resume else RunFolder.create, out, settings, device))
-        run = None if ranks.rank() else folder
-
-    with run.locked() if run else nullcontext():
+    device = resolve_device(device)
+    task = task_for(data, recipe, device)  # It may refuse, so it comes before a folder is taken.
+    run = None if out is None or ranks.rank() else RunFolder(Path(out))
+    with ExitStack() as stack:
+        settings = run_settings(dataset, recipe, seeds, source)
+        ranks.from_first(lambda: run and stack.enter_context(run.started(settings, device, resume)))
         best, histories = [], []
         for seed in seeds:
-            result = fit(data, recipe, seed=seed, device=device, run=run, on_epoch=on_epoch and partial(on_epoch, seed))
+            result = fit(task, recipe, seed=seed, device=device, run=run, on_epoch=on_epoch and partial(on_epoch, seed))
             best.append(result.best)
             histories.append(result.history)
-            metric = result.task.metric
-            del result  # Its task holds a copy of the data.
+            del result  # Or its model would take room from the next.
         summary = Summary(
             dataset=dataset,
             model=recipe.model,
-            metric=metric,
+            metric=task.metric,
             seeds=list(seeds),
             valid=[cast(float, epoch.valid) for epoch in best],
             test=[cast(float, epoch.test) for epoch in best],
             best_epoch=[epoch.number for epoch in best],
             seconds_per_epoch=median(epoch.seconds for history in histories for epoch in history),
-            published=None if source else PUBLISHED.get((dataset, recipe.model)),
+            published=None if source else published_score(dataset, recipe),
         )
         if run:
             from pyg_ext.training.curves import curves_figure  # matplotlib is slow to import.
 
-            with run.writing("curves.png") as path:
-                curves_figure(histories, best, f"{recipe.model.upper()} on {dataset}", metric).savefig(path, dpi=110)
-            run.write_json("summary.json", asdict(summary))
+            figure = curves_figure(histories, best, f"{recipe.model.upper()} on {dataset}", task.metric)
+            with writing(run.path / "curves.png") as file:
+                figure.savefig(file, format="png", dpi=110)
+            write_json(run.path / "summary.json", asdict(summary))
     return summary
-
-
-def _refuse_untrainable(data: Any, recipe: Recipe, device: torch.device) -> None:
-    """Before a folder is taken."""
-    with seeded(0, device):
-        trainer = Trainer(data, recipe, device)
-        trainer.task.require_room(trainer.model)

@@ -11,7 +11,7 @@ from torch_geometric.utils import cumsum
 from pyg_ext.datasets.ogb import Molecules
 from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES
 from pyg_ext.nn.molecules import MoleculeGAT, MoleculeGCN
-from pyg_ext.training.ogb_recipes import refuse_unused
+from pyg_ext.training.budget import require_room_for_rows
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task
 
@@ -50,12 +50,10 @@ class GraphTask(Task):
     """Regression, or any number of yes-or-no questions, on molecules. Missing labels count for nothing."""
 
     def __init__(self, molecules: Molecules, recipe: Recipe, device: torch.device) -> None:
-        refuse_unused(recipe, "molecules", "residual", "input_dropout", "out_heads")
-        if not recipe.batch_norm:
-            raise ValueError("batch_norm must be on: the molecule models always have it")
         self.molecules, self.recipe, self.device = molecules, recipe, device
         self.split, self.y, self.evaluator = molecules.get_idx_split(), molecules._data.y, molecules.evaluator
         self.metric, self.lower_is_better = self.evaluator.metric, self.evaluator.lower_is_better
+        self.batch_size = recipe.batch_size_for(len(self.split["train"]))
         self.loss = F.mse_loss if self.metric == "RMSE" else F.binary_cross_entropy_with_logits
 
     def build_model(self) -> MoleculeGCN | MoleculeGAT:
@@ -71,9 +69,14 @@ class GraphTask(Task):
             value_dropout=recipe.value_dropout,
         )
 
+    def require_room(self, model: nn.Module) -> None:
+        atoms = len(self.molecules._data.x) // len(self.y)
+        kept = 2 * self.recipe.num_layers * self.recipe.hidden_channels  # each layer's input and its norm's
+        require_room_for_rows(model, atoms * kept, self.batch_size, "molecules", self.device)
+
     def losses(self, model: nn.Module) -> Iterator[Tensor]:
         train = self.split["train"]
-        for ids in train[torch.randperm(len(train))].split(self.recipe.batch_size or len(train)):
+        for ids in train[torch.randperm(len(train))].split(self.batch_size):
             batch, y = collate(self.molecules, ids, self.device), self.y[ids].view(-1)
             known = y.isfinite().nonzero().view(-1)
             if len(known) and len(batch.x) > 1:  # Batch norm needs two atoms.

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from pyg_ext.nn.links import LinkPredictor
-from pyg_ext.training.ogb_recipes import refuse_unused
+from pyg_ext.training.budget import require_room_for_rows
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task, build_network
 
@@ -44,20 +44,23 @@ class LinkTask(Task):
         for name in ("edge_index", *_PAIRS, "evaluator"):
             if name not in data:
                 raise ValueError(f"data.{name} is missing: links need edge_index, {', '.join(_PAIRS)} and evaluator")
-        refuse_unused(recipe, "links")
         self.recipe, self.num_nodes, self.evaluator = recipe, data.num_nodes, data.evaluator
         self.metric = self.evaluator.metric
         self.edge_index = data.edge_index.to(device)
         self.train, *self.held_out = (data[name].to(device) for name in _PAIRS)
+        self.batch_size = recipe.batch_size_for(self.train.size(1))
         self.non_edges = NonEdges(self.edge_index, self.num_nodes)
 
     def build_model(self) -> LinkPredictor:
         width = self.recipe.hidden_channels
         return LinkPredictor(self.num_nodes, width, build_network(self.recipe, width, width), self.recipe.dropout)
 
+    def require_room(self, model: nn.Module) -> None:
+        kept = 2 * self.recipe.hidden_channels  # the inputs of the MLP's two layers
+        require_room_for_rows(model, 2 * kept, self.batch_size, "links", self.train.device)  # and as many false ones
+
     def losses(self, model: Any) -> Iterator[Tensor]:
-        count = self.train.size(1)
-        for ids in torch.randperm(count, device=self.train.device).split(self.recipe.batch_size or count):
+        for ids in torch.randperm(self.train.size(1), device=self.train.device).split(self.batch_size):
             pairs = torch.cat([self.train[:, ids], self.non_edges.sample(len(ids))], dim=1)
             true, false = model(self.edge_index, pairs).chunk(2)
             yield F.softplus(-true).mean() + F.softplus(false).mean()

@@ -57,12 +57,15 @@ def fit(
     Args:
         data: Anything that `datasets.load` or `datasets.map_graph` returns, or a PyG `Data` with `x` (dense or
             sparse), `edge_index`, labels `y`, and the disjoint `train_mask`, `val_mask` and `test_mask`. GCN uses
-            its `edge_weight`.
+            its `edge_weight`. It may also be a `Task` that was made for this recipe and device.
         recipe: The model and how to train it.
         seed: Fixes the initial weights, the batches and the dropout. torch's generators are left as they were.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.
         run: Where to save checkpoints. If it holds one for this seed, training goes on from there.
         on_epoch: Called after each epoch.
+
+    Raises:
+        MemoryError: A step can't fit. This comes before training, and names a setting with which it would.
     """
     device = resolve_device(device)
     checkpoints = None if run is None or ranks.rank() else Checkpoints(run, seed)

@@ -1,7 +1,7 @@
 """Trains a pointer network on the min/max task, and measures how often it points at the wrong position."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.nn.pointer import PointerNet
+from pyg_ext.training.files import write_json, writing
 from pyg_ext.training.minmax_recipes import RECIPES
 from pyg_ext.training.minmax_task import FEATURES, TEST_LENGTHS, Sequences, Task
 from pyg_ext.training.runs import RunFolder
@@ -20,6 +21,8 @@ LONG_LENGTHS = (100, 1_000, 10_000)
 _HIDDEN_CHANNELS = 7
 _ROWS_AT_ONCE = 200_000
 _FIGURE = "attention.png"
+
+OnStep = Callable[[int, int, str], object]
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Result:
     """How many sequences lie behind each entry of `error_by_length`."""
     error_by_length: dict[str, float]
     """The mean over both queries."""
-    figure: Path | None
+    figure: Path | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """The result, ready for JSON."""
@@ -52,7 +55,7 @@ def run(
     out: str | Path | None = None,
     *,
     long_sequences: int = 2_000,
-    on_step: Callable[[int, int, str], object] | None = None,
+    on_step: OnStep | None = None,
 ) -> Result:
     """Trains on lengths 5 to 14, and measures on longer sequences.
 
@@ -69,9 +72,22 @@ def run(
         raise ValueError(f"'seed' must be between 0 and {2**32 - 1}, but is {seed}")
     if long_sequences < 0:
         raise ValueError(f"'long_sequences' must not be negative, but is {long_sequences}")
-    settings = {"task": "minmax", "recipe": recipe, "seed": seed}
-    folder = None if out is None else RunFolder.create(out, settings)
-    plan, task, net = RECIPES[recipe], Task(seed), _new_network(seed)
+    task, net = Task(seed), _new_network(seed)
+    if out is None:
+        return _train_and_measure(net, task, recipe, seed, long_sequences, on_step)
+    folder = RunFolder(Path(out))
+    with folder.started({"task": "minmax", "recipe": recipe, "seed": seed}):
+        result = _train_and_measure(net, task, recipe, seed, long_sequences, on_step)
+        result = replace(result, figure=folder.path / _FIGURE)
+        write_json(folder.path / "result.json", result.as_dict())
+        _save_figure(net, task, f"Recipe '{recipe}', seed {seed}", folder.path / _FIGURE)
+    return result
+
+
+def _train_and_measure(
+    net: PointerNet, task: Task, recipe: str, seed: int, long_sequences: int, on_step: OnStep | None
+) -> Result:
+    plan = RECIPES[recipe]
     long_lengths = LONG_LENGTHS if long_sequences else ()
     train_loss: list[float] = []
     error_by_length: dict[str, float] = {}
@@ -92,7 +108,7 @@ def run(
         error = error_by_length[str(length)] = _error_at(net, task, length, long_sequences)
         report(f"length {length:,}: {error:.2%} wrong")
 
-    result = Result(
+    return Result(
         recipe=recipe,
         seed=seed,
         train_loss=train_loss,
@@ -102,13 +118,7 @@ def run(
         error_max=error_max,
         long_sequences=long_sequences,
         error_by_length=error_by_length,
-        figure=None if folder is None else folder.path / _FIGURE,
     )
-    if folder is not None:
-        folder.write_json("result.json", result.as_dict())
-        with folder.writing(_FIGURE) as path:
-            _save_figure(net, task, f"Recipe '{recipe}', seed {seed}", path)
-    return result
 
 
 def _new_network(seed: int) -> PointerNet:
@@ -134,4 +144,5 @@ def _save_figure(net: PointerNet, task: Task, title: str, path: Path) -> None:
 
     batch = task.draw(4, TEST_LENGTHS)
     _, weights = net(**task.inputs(batch), return_weights=True)
-    attention_figure(batch, weights, title).savefig(path, dpi=110)
+    with writing(path) as file:
+        attention_figure(batch, weights, title).savefig(file, format="png", dpi=110)

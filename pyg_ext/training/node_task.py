@@ -1,6 +1,7 @@
 """Full-batch node classification: the data in the form that trains fastest, and its loss."""
 
 from collections.abc import Iterator
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ from pyg_ext.training.task import build_network
 
 # Features with a smaller share of non-zeros, such as bags of words, are dropped out and projected sparsely.
 _SPARSE_BELOW = 0.15
+# The edges that were trained on before. Their structure is cached, so it takes no more memory.
+_known_edges: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
 class NodeTask(NodeClassification):
@@ -24,8 +27,6 @@ class NodeTask(NodeClassification):
 
     def __init__(self, data: Data, recipe: Recipe, device: torch.device) -> None:
         require_tensors(data)
-        if recipe.batch_size is not None:
-            raise ValueError("Batches of nodes are sampled: give a fanout too, or leave batch_size out")
         self.x = model_features(data.x, recipe.normalize_features).to(device)
         self.graph = [tensor.to(device) for tensor in model_graph(data, recipe)]
         super().__init__(data, len(self.x), recipe, device)
@@ -41,6 +42,7 @@ class NodeTask(NodeClassification):
 
     def losses(self, model: nn.Module) -> Iterator[Tensor]:
         yield self._loss(model)
+        _known_edges.add(self.graph[0].untyped_storage())
 
     def _loss(self, model: nn.Module) -> Tensor:
         recipe = self.recipe
@@ -49,7 +51,9 @@ class NodeTask(NodeClassification):
         return loss + recipe.consistency * inconsistency(passes, recipe.temperature) if recipe.consistency else loss
 
     def require_room(self, model: nn.Module) -> None:
-        size = Size(len(self.x), self.graph[0].size(-1), self.x.size(1), self.num_outputs)
+        edges = self.graph[0]
+        new_edges = 0 if edges.untyped_storage() in _known_edges else edges.size(-1)
+        size = Size(len(self.x), new_edges, self.x.size(1), self.num_outputs)
         if self.x.is_sparse:  # Then only the first layer's weights grow with the width.
             size = size._replace(features=min(size.features, self.recipe.hidden_channels))
         require_room_for_graph(self.recipe, size, self.x.device, loaded=True)

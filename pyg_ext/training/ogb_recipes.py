@@ -31,31 +31,27 @@ RECIPES = {
     for (dataset, name), recipe in _GCN.items()
     for model in get_args(ModelName)
 }
-
-PUBLISHED = {
-    ("ogbn-arxiv", "gcn"): 0.7174,
-    ("ogbn-products", "gcn"): 0.7564,
-    ("ogbn-proteins", "gcn"): 0.7251,
-    ("ogbg-molhiv", "gcn"): 0.7606,
-    ("ogbg-molbace", "gcn"): 0.7915,
-    ("ogbg-molesol", "gcn"): 1.114,
-    ("ogbl-ddi", "gcn"): 0.3707,
-}
-
-_FOR_NODE_TASKS = (
-    "node_dropout",
-    "smoothing_hops",
-    "passes",
-    "consistency",
-    "temperature",
-    "symmetrize",
-    "normalize_features",
-    "fanout",
+# PyG's sampled GAT.
+RECIPES["ogbn-products", "gat", "tuned"] = replace(
+    RECIPES["ogbn-products", "gat", "paper"],
+    hidden_channels=512,
+    out_heads=4,
+    residual=True,
+    learning_rate=0.001,
+    fanout=(10, 10, 5),
+    batch_size=512,
+    eval_every=10,
+    epochs=100,
 )
 
-
-def refuse_unused(recipe: Recipe, subject: str, *others: str) -> None:
-    """Raise if `recipe` sets a field that only node tasks use, or one of `others`."""
-    for name in (*_FOR_NODE_TASKS, *others):
-        if getattr(recipe, name) != getattr(Recipe, name):
-            raise ValueError(f"{name} does not apply to {subject}: leave it out")
+PUBLISHED = {
+    ("ogbn-arxiv", "gcn", "paper"): 0.7174,
+    ("ogbn-arxiv", "gcn", "tuned"): 0.7360,
+    ("ogbn-products", "gcn", "paper"): 0.7564,
+    ("ogbn-products", "gat", "tuned"): 0.7945,
+    ("ogbn-proteins", "gcn", "paper"): 0.7251,
+    ("ogbg-molhiv", "gcn", "paper"): 0.7606,
+    ("ogbg-molbace", "gcn", "paper"): 0.7915,
+    ("ogbg-molesol", "gcn", "paper"): 1.114,
+    ("ogbl-ddi", "gcn", "paper"): 0.3707,
+}

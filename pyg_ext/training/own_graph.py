@@ -12,8 +12,10 @@ import torch
 
 from pyg_ext.datasets.own_graph import OwnGraph
 from pyg_ext.training import ranks
+from pyg_ext.training.checkpoints import Checkpoints, load_tensors, save_tensors
 from pyg_ext.training.devices import resolve_device
 from pyg_ext.training.experiment import Summary, run_experiment
+from pyg_ext.training.files import naming_failures, reading, require_new_file
 from pyg_ext.training.node_task import NodeTask
 from pyg_ext.training.recipes import ModelName, Recipe
 from pyg_ext.training.runs import RunFolder
@@ -40,9 +42,9 @@ def train(
     source = {"digest of the encoded graph": state["digest"]}
     summary = run_experiment(_DATASET, graph.data, recipe, seeds, out=out, source=source, **options)
     if ranks.rank() == 0:
-        run = RunFolder.open(out)
-        with run.locked(), run.writing(_GRAPH_FILE) as path, path.open("wb") as file:
-            torch.save(state, file)
+        run = RunFolder(Path(out))
+        with run.locked():
+            save_tensors(run.path / _GRAPH_FILE, state)
     return summary
 
 
@@ -56,14 +58,14 @@ class Predictions:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as CSV in a new file. An apostrophe goes before text that a spreadsheet would run."""
-        path = unused_file(path)
+        require_new_file(path := Path(path).expanduser())
         ids, labels = ([_as_text(text) for text in texts] for texts in (self.ids, self.labels))
         # Spreadsheets may also start a new cell at these, unless they are quoted.
         splits = re.search("[;\t\r]", "".join([*ids, *set(labels)]))
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("x", encoding="utf-8", newline="")
         try:
-            with file:
+            with naming_failures(path), file:
                 file.write("id,label,confidence\n")
                 writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL)
                 writer.writerows(zip(ids, labels, map("{:.4f}".format, self.confidences), strict=True))
@@ -72,41 +74,31 @@ class Predictions:
             raise
 
 
-def unused_file(path: str | os.PathLike[str]) -> Path:
-    path = Path(path).expanduser()
-    if os.path.lexists(path):
-        raise FileExistsError(f"{path} already exists: choose a new file for the predictions")
-    return path
-
-
 def predict(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> Predictions:
     """Classify every node of the graph that `run` was trained on, averaging the probabilities of its seeds."""
-    folder = RunFolder.open(run)
-    settings = folder.settings
+    device, folder = resolve_device(device), RunFolder(Path(run))
+    settings = folder.settings()
     if settings.get("dataset") != _DATASET:
         raise ValueError(f"{folder.path} is not a run on your own graph: train with --edges, --nodes and --label")
     if not (folder.path / _GRAPH_FILE).exists():
         raise ValueError(f"{folder.path} has not finished: repeat its train command with --resume")
-    graph, device = OwnGraph.from_state(_load(folder.path / _GRAPH_FILE)), resolve_device(device)
-    recipe = Recipe(**settings["recipe"])
+    with reading(folder.settings_file):
+        recipe, (first, *others) = Recipe(**settings["recipe"]), settings["seeds"]
+    with reading(folder.path / _GRAPH_FILE) as file:
+        graph = OwnGraph.from_state(load_tensors(file))
     task = (SampledTask if recipe.fanout else NodeTask)(graph.data, recipe, device)
+
+    def probabilities(seed: int) -> torch.Tensor:
+        model = task.build_model()
+        with reading(Checkpoints(folder, seed).best) as file:
+            model.load_state_dict(load_tensors(file))
+        return task.logits(model.to(device).eval()).softmax(dim=1)
+
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        model = task.build_model().to(device).eval()
-        total = torch.zeros(len(graph.ids), len(graph.classes), device=device)
-        for seed in settings["seeds"]:
-            model.load_state_dict(_load(folder.path / f"seed-{seed}" / "best.pt"))
-            total += task.logits(model).softmax(dim=1).to(device)
-    confidences, classes = total.div_(len(settings["seeds"])).max(dim=1)
+        total = sum(map(probabilities, others), start=probabilities(first))
+    confidences, classes = total.div_(1 + len(others)).max(dim=1)
     return Predictions(graph.ids, [graph.classes[each] for each in classes.tolist()], confidences.tolist())
 
 
 def _as_text(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
-
-
-def _load(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        try:
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # A damaged file can raise anything.
-            raise ValueError(f"{path} is damaged, or holds more than tensors and text") from error

@@ -1,18 +1,34 @@
-"""Brings a large node set into the form that a recipe trains on."""
+"""Brings a data set into the form that a recipe trains on."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch_geometric.data import Data
 
-from pyg_ext.datasets import MappedGraph, Source, map_graph
+from pyg_ext import datasets
+from pyg_ext.datasets import MappedGraph, Source
+from pyg_ext.datasets.ogb_sets import NODE_SETS
 from pyg_ext.training.budget import require_room_for_graph
-from pyg_ext.training.recipes import Recipe, refuse_whole_graph_fields
+from pyg_ext.training.recipes import Recipe
+
+
+def prepare_named(dataset: str, root: str | os.PathLike[str] | None, recipe: Recipe, device: torch.device) -> Any:
+    if dataset in NODE_SETS:
+        return prepare(datasets.open_source(dataset, root), recipe, device)
+    return datasets.load(dataset, root)
+
+
+def prepare_synthetic(sizes: Mapping[str, int], recipe: Recipe, device: torch.device) -> Data | MappedGraph:
+    size = datasets.Size(*(sizes[f"num_{name}"] for name in ("nodes", "edges", "features", "classes")))
+    return prepare(datasets.synthetic_source(size), recipe, device)
 
 
 def prepare(source: Source, recipe: Recipe, device: torch.device) -> Data | MappedGraph:
     """Memory maps for a recipe that samples. Otherwise the whole graph, unless training on it could not fit."""
     if recipe.fanout is not None:
-        refuse_whole_graph_fields(recipe)
-        return map_graph(source, recipe.symmetrize)
+        return datasets.map_graph(source, recipe.symmetrize)
     if source.load is None:
         raise ValueError(f"{source.name} can't be loaded whole: give the recipe a fanout")
     require_room_for_graph(recipe, source.size, device, loaded=False)

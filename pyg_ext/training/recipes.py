@@ -1,10 +1,13 @@
 """What to train and how."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 ModelName = Literal["gcn", "gat"]
 DEFAULT_BATCH_SIZE = 1024  # of the command, when it samples
+ATTENTION_FIELDS = ("heads", "out_heads", "attention_dropout", "value_dropout")
+MOST_CHANNELS = 2**24  # of a width or a number of heads: torch can't even count the weights of far more
 
 
 @dataclass(frozen=True)
@@ -74,19 +77,13 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self._require("model", self.model in get_args(ModelName), " or ".join(get_args(ModelName)))
+        shape = ["hidden_channels", "heads", "out_heads"]
         optional = [name for name in ("batch_size", "patience") if getattr(self, name) is not None]
-        for name in [
-            "hidden_channels",
-            "num_layers",
-            "heads",
-            "out_heads",
-            "passes",
-            "eval_every",
-            "epochs",
-            *optional,
-        ]:
+        for name in [*shape, "num_layers", "passes", "eval_every", "epochs", *optional]:
             count = getattr(self, name)
             self._require(name, isinstance(count, int) and count >= 1, "a whole number from 1")
+        for name in shape:
+            self._require(name, getattr(self, name) <= MOST_CHANNELS, f"at most {MOST_CHANNELS:,}")
         self._require("clip_norm", self.clip_norm is None or self.clip_norm > 0, "above 0")
         for name in ["dropout", "input_dropout", "attention_dropout", "value_dropout", "node_dropout"]:
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
@@ -94,9 +91,11 @@ class Recipe:
             self._require(name, getattr(self, name) > 0, "above 0")
         for name in ["weight_decay", "consistency", "smoothing_hops"]:
             self._require(name, getattr(self, name) >= 0, "at least 0")
+        for name in ["learning_rate", "weight_decay", "consistency"]:
+            self._require(name, math.isfinite(getattr(self, name)), "finite")
         if self.fanout is not None:
             counts = isinstance(self.fanout, tuple | list) and all(
-                isinstance(count, int) and (count >= 1 or count == -1) for count in self.fanout
+                isinstance(count, int) and (1 <= count < 2**63 or count == -1) for count in self.fanout
             )
             self._require("fanout", counts, "a list of whole numbers from 1, or -1 for all")
             self._require(
@@ -104,13 +103,10 @@ class Recipe:
             )
             object.__setattr__(self, "fanout", tuple(self.fanout))  # JSON has only lists.
 
+    def batch_size_for(self, count: int) -> int:
+        """How many of `count` training examples a step takes."""
+        return min(self.batch_size or count, count)
+
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise ValueError(f"{name} must be {expected}, got {getattr(self, name)!r}")
-
-
-def refuse_whole_graph_fields(recipe: Recipe) -> None:
-    """Raise if `recipe` sets a field that sampled training can't serve."""
-    for name in ("smoothing_hops", "consistency", "passes"):
-        if getattr(recipe, name) != (default := getattr(Recipe, name)):
-            raise ValueError(f"{name} needs the whole graph in each step: set it to {default}, or leave fanout out")

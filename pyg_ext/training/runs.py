@@ -2,11 +2,10 @@
 
 import json
 import logging
-import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
@@ -15,9 +14,14 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from pyg_ext.training import ranks
 from pyg_ext.training.devices import describe
+from pyg_ext.training.files import PARTIAL, read_json, require_writable, write_json
+from pyg_ext.training.recipes import Recipe
 
 FORMAT_VERSION = 1
+_SETTINGS, _LOCK = "run.json", ".lock"
+_NO_RUN = {_LOCK, PARTIAL + _SETTINGS}  # what a run can leave that never started
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,14 @@ def environment(device: str | torch.device = "cpu") -> dict[str, Any]:
     }
 
 
+def run_settings(
+    dataset: str, recipe: Recipe, seeds: Sequence[int], source: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """What `run.json` records, and a resumed run must repeat."""
+    settings = {"command": "train", "dataset": dataset, "source": source, "seeds": list(seeds)}
+    return settings | {"recipe": asdict(recipe), **({"ranks": ranks.count()} if recipe.fanout else {})}
+
+
 def unused_folder(name: str) -> Path:
     """The first of `runs/name-1`, `runs/name-2` and so on that does not exist."""
     return next(path for number in count(1) if not (path := Path("runs", f"{name}-{number}")).exists())
@@ -38,88 +50,79 @@ def unused_folder(name: str) -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """A run's folder. Each result appears in it whole or not at all."""
+    """A run's folder, which `run.json` describes. One process at a time writes in it."""
 
     path: Path
 
-    @classmethod
-    def create(
-        cls, path: str | os.PathLike[str], settings: Mapping[str, Any], device: str | torch.device = "cpu"
-    ) -> "RunFolder":
-        """Start a run in a new or empty folder, with `settings` in its `run.json`."""
-        path = Path(path).expanduser()
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            hint = ", or go on with --resume" if any(path.glob("seed-*")) else ""
-            raise FileExistsError(f"{path} is already in use: choose a new or empty folder for the run{hint}")
-        text = _to_json({"format_version": FORMAT_VERSION, **settings, "environment": environment(device)})
-        path.mkdir(parents=True, exist_ok=True)
-        # Of two runs that start at once, only one can create this file.
-        with (path / "run.json").open("x", encoding="utf-8") as file:
-            file.write(text)
-        return cls(path)
-
-    @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "RunFolder":
-        """An existing run, in the format that this version reads."""
-        run = cls(Path(path).expanduser())
-        if not (run.path / "run.json").is_file():
-            raise FileNotFoundError(f"{run.path} is not a run's folder: it has no run.json")
-        if (found := run.settings.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(f"{run.path} has format version {found!r}, and this pyg-ext reads {FORMAT_VERSION}")
-        return run
-
-    @classmethod
-    def resume(
-        cls, path: str | os.PathLike[str], settings: Mapping[str, Any], device: str | torch.device = "cpu"
-    ) -> "RunFolder":
-        """The run that was started with these settings. If none was, it starts now: a job can always say resume."""
-        if not Path(path, "run.json").expanduser().exists():
-            log.info("%s holds no run to resume, so one starts now", path)
-            return cls.create(path, settings, device)
-        run = cls.open(path)
-        if changes := _changes(run.settings, json.loads(_to_json(settings))):
-            raise ValueError(f"The run in {run.path} was started with other settings: {changes}")
-        if changes := _changes(run.settings.get("environment", {}), environment(device)):
-            log.warning("The result may differ from an unbroken run's, because %s", changes)
-        return run
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path).expanduser())
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return self.read_json("run.json")
+    def settings_file(self) -> Path:
+        return self.path / _SETTINGS
 
-    def read_json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{self.path / name} is damaged: {error}") from error
+    def settings(self) -> dict[str, Any]:
+        """The content of `run.json`, if it has the format that this version reads."""
+        if not self.settings_file.is_file():
+            raise FileNotFoundError(f"{self.path} is not a run's folder: it has no {_SETTINGS}")
+        settings = read_json(self.settings_file)
+        if (found := settings.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format version {found!r}, and this pyg-ext reads {FORMAT_VERSION}")
+        return settings
+
+    def require_usable(self, settings: Mapping[str, Any], resume: bool = False) -> None:
+        """Raise what `started` would, and change nothing. `settings` may be only those that are known so far."""
+        self._require_no_other_run(settings, resume)
+        require_writable(self.path)
+        if (self.path / _LOCK).exists():
+            with self.locked():
+                pass
+
+    @contextmanager
+    def started(
+        self, settings: Mapping[str, Any], device: str | torch.device = "cpu", resume: bool = False
+    ) -> Iterator[None]:
+        """Hold the folder for a new run, or with `resume` for the one that it has, if any: a job can always say so."""
+        self.require_usable(settings, resume)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.locked():
+            self._require_no_other_run(settings, resume)  # One may have started at the same moment.
+            now = {"environment": environment(device)}
+            if is_new := not self.settings_file.exists():
+                if resume:
+                    log.info("%s holds no run to resume, so one starts now", self.path)
+                write_json(self.settings_file, {"format_version": FORMAT_VERSION, **settings, **now})
+            elif changes := _changes(self.settings(), now):
+                log.warning("The result may differ from an unbroken run's, because %s", changes)
+            try:
+                yield
+            except BaseException:
+                if is_new and self._content() == {_SETTINGS}:  # Nothing was saved, so the next try may have the folder.
+                    self.settings_file.unlink()
+                raise
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes from training in this folder. The lock ends with the process, however that ends."""
         try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
         except Timeout:
             raise FileExistsError(f"Another process is training in {self.path}") from None
         with lock:
             yield
 
-    @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        """A temporary path with the same suffix, which becomes the file `name` if the block succeeds."""
-        final = self.path / name
-        final.parent.mkdir(exist_ok=True)
-        partial = final.with_name(f".partial-{final.name}")
-        try:
-            yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
+    def _require_no_other_run(self, settings: Mapping[str, Any], resume: bool) -> None:
+        if resume and self.settings_file.exists():
+            if changes := _changes(self.settings(), json.loads(json.dumps(settings))):
+                advice = "Repeat them, or train again in a new folder"
+                raise ValueError(f"The run in {self.path} was started with other settings: {changes}. {advice}")
+        elif self.path.exists() and (not self.path.is_dir() or self._content()):
+            can_resume = settings.get("command") == "train" and self.settings_file.exists()
+            hint = ", or go on with --resume" if can_resume else ""
+            raise FileExistsError(f"{self.path} is already in use: choose a new or empty folder for the run{hint}")
 
-    def write_json(self, name: str, content: Mapping[str, Any]) -> None:
-        with self.writing(name) as path:
-            path.write_text(_to_json(content), encoding="utf-8")
+    def _content(self) -> set[str]:
+        return {each.name for each in self.path.iterdir()} - _NO_RUN
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
@@ -131,10 +134,6 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         elif value != before.get(key):
             changes.append(f"{key} was {before.get(key)!r} and is now {value!r}")
     return "; ".join(filter(None, changes))
-
-
-def _to_json(content: Mapping[str, Any]) -> str:
-    return json.dumps(content, indent=2) + "\n"
 
 
 def _version(package: str) -> str | None:

@@ -22,7 +22,7 @@ from pyg_ext.training.devices import seeded
 from pyg_ext.training.few_labels import drop_nodes
 from pyg_ext.training.node_labels import NodeClassification, Split, require_tensors
 from pyg_ext.training.node_task import model_features, model_graph
-from pyg_ext.training.recipes import Recipe, refuse_whole_graph_fields
+from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import build_network
 
 # Evaluation takes as many targets at a time as have this many values in their neighbours' rows.
@@ -35,7 +35,6 @@ class SampledTask(NodeClassification):
     def __init__(self, data: Data | MappedGraph, recipe: Recipe, device: torch.device) -> None:
         if recipe.fanout is None:
             raise ValueError("A memory-mapped graph is trained on by sampling: give the recipe a fanout")
-        refuse_whole_graph_fields(recipe)
         self.fanout, self.device, is_gcn = recipe.fanout, device, recipe.model == "gcn"
         if isinstance(data, MappedGraph):
             if recipe.symmetrize and not data.symmetrized:
@@ -48,6 +47,7 @@ class SampledTask(NodeClassification):
             self.graph = Neighborhoods.of_edges(len(self.x), is_gcn, *model_graph(data, recipe))
         self._disk = data.folder.parent if isinstance(data, MappedGraph) else None
         super().__init__(labels, len(self.x), recipe, torch.device("cpu"))
+        self._batch_size = recipe.batch_size_for(len(self.train.nodes))
 
     def build_model(self) -> nn.Module:
         return build_network(self.recipe, self.x.size(1), self.num_outputs)
@@ -58,7 +58,7 @@ class SampledTask(NodeClassification):
                 seeds = self.train.nodes[torch.randperm(len(self.train.nodes))[:batch_size]]
                 return budget.sampled_bytes(model, self.graph.draw(seeds, self.fanout)[1], self.x.is_sparse)
 
-        budget.require_room_for_batch(step_bytes, self._batch_size, self.device)
+        budget.require_room_for_batch(step_bytes, self._batch_size, "nodes", self.device)
 
     def losses(self, model: nn.Module) -> Iterator[Tensor]:
         """A step takes one batch for each rank, and its gradient is that of the mean over all their nodes.
@@ -85,9 +85,8 @@ class SampledTask(NodeClassification):
         nodes, blocks = self.graph.draw(self.train.nodes[places], self.fanout)
         x = drop_nodes(self._features(nodes), self.recipe.node_dropout)
         logits = network(x, [block.to(self.device) for block in blocks])
-        return Split(torch.arange(len(places), device=self.device), self.train.labels[places].to(self.device)).loss(
-            logits
-        )
+        seeds = torch.arange(len(places), device=self.device)
+        return Split(seeds, self.train.labels[places].to(self.device)).loss(logits)
 
     @torch.no_grad()
     def logits(self, model: Any) -> Tensor:
@@ -130,7 +129,3 @@ class SampledTask(NodeClassification):
 
     def _rows(self, matrix: Tensor, nodes: Tensor) -> Tensor:
         return select("x", matrix, nodes, 0).to(self.device)
-
-    @property
-    def _batch_size(self) -> int:
-        return min(self.recipe.batch_size or len(self.train.nodes), len(self.train.nodes))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pyg_ext.nn import GAT, GCN
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes import ATTENTION_FIELDS, Recipe
 
 
 class Scores(NamedTuple):
@@ -40,8 +40,8 @@ class Task(ABC):
     def evaluate(self, model: nn.Module) -> Scores:
         """Called in evaluation mode, without gradients."""
 
-    def require_room(self, model: nn.Module) -> None:  # noqa: B027 (most tasks have small steps)
-        """Raise `MemoryError` if a step can't fit."""
+    def require_room(self, model: nn.Module) -> None:  # noqa: B027 (a task need not estimate its steps)
+        """Raise `MemoryError` if a step can't fit. `model` is on the meta device."""
 
     def clipped_together(self, model: nn.Module) -> Iterable[Iterable[Tensor]]:
         """The groups of parameters whose gradient norms `Recipe.clip_norm` limits, each on its own."""
@@ -50,8 +50,7 @@ class Task(ABC):
 
 def build_network(recipe: Recipe, in_channels: int, out_channels: int) -> GCN | GAT:
     """The recipe's stack of graph layers."""
-    shared = ["dropout", "input_dropout", "batch_norm", "residual"]
-    attention = ["heads", "out_heads", "attention_dropout", "value_dropout"]
-    network, options = (GCN, shared) if recipe.model == "gcn" else (GAT, shared + attention)
+    shared = ("dropout", "input_dropout", "batch_norm", "residual")
+    network, options = (GCN, shared) if recipe.model == "gcn" else (GAT, shared + ATTENTION_FIELDS)
     shape = in_channels, recipe.hidden_channels, recipe.num_layers, out_channels
     return network(*shape, **{name: getattr(recipe, name) for name in options if getattr(recipe, name)})

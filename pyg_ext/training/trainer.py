@@ -30,7 +30,6 @@ class Trainer:
 
     def __init__(self, data: Any, recipe: Recipe, device: str | torch.device = "cpu") -> None:
         self.recipe, self.device = recipe, resolve_device(device)
-        ranks.require_sampling(recipe)
         self.task = task_for(data, recipe, self.device)
         self.model = self.task.build_model().to(self.device)
         self.optimizer = _adam(self.model, recipe)

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
-from pyg_ext.cli import app
-from pyg_ext.datasets import Size, synthetic_graph, synthetic_source
-from pyg_ext.training import Recipe, Trainer, budget, recipe_for, run_experiment
+from pyg_ext.datasets import Size, load, synthetic_graph, synthetic_source
+from pyg_ext.training import Recipe, Trainer, budget, fit, recipe_for, run_experiment
 from pyg_ext.training.devices import peak_bytes
 from pyg_ext.training.preparing import prepare
+from tests.commands import run
+from tests.ogb_files import write_ogb
 
 CPU = torch.device("cpu")
 PRODUCTS = replace(synthetic_source(Size(2_449_029, 123_718_280, 100, 47)), load=lambda: "loaded")
@@ -21,9 +21,7 @@ def leave(monkeypatch):
 
 
 def test_the_command_refuses_before_it_generates(tmp_path):
-    arguments = ["train", "synthetic", "--num-nodes", "2000000000", "--out", str(tmp_path / "run")]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == 1
+    result = run("train", "synthetic", "--num-nodes", "2000000000", "--out", str(tmp_path / "run"), status=1)
     assert re.fullmatch(r"Error: .* needs about [\d,.]+ GB .* --fanout 15,10,5 --batch-size 1024\n", result.stderr)
     assert not (tmp_path / "run").exists()
 
@@ -47,12 +45,33 @@ def test_data_in_memory_is_refused_too(leave, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("name", ["nodes", "sampled nodes", "ogbg-molesol", "ogbl-ddi"])
+def test_fit_refuses_a_model_before_it_allocates_the_weights(name, tmp_path):
+    if name.startswith("ogb"):
+        write_ogb(tmp_path, name)
+        data, recipe = load(name, tmp_path), recipe_for(name)
+    else:
+        data, recipe = synthetic_graph(100, 400), Recipe(num_layers=3, fanout=None if name == "nodes" else (2, 2, 2))
+    with pytest.raises(MemoryError, match="--hidden-channels"):
+        fit(data, replace(recipe, hidden_channels=10**7))
+
+
+def test_a_second_fit_is_not_charged_for_what_the_first_left_in_memory(leave):
+    data, recipe = synthetic_graph(100, 100_000, 16, 7), Recipe(hidden_channels=16, epochs=1)
+    fit(data, recipe)
+    leave(500_000)
+    fit(data, recipe)
+    with pytest.raises(MemoryError):
+        fit(data.clone(), recipe)
+
+
 @pytest.mark.parametrize("model", ["gcn", "gat"])
 def test_the_batch_size_that_is_offered_fits(leave, model):
     data = synthetic_graph(20_000, 200_000, 150, 7)
     recipe = Recipe(model, hidden_channels=15, heads=3, fanout=(5, 5), batch_size=1024, epochs=1)
 
     def measured(batch_size):
+        leave(1e9)
         trainer = Trainer(data, replace(recipe, batch_size=batch_size))
         losses = trainer.task.losses(trainer.model)
         next(losses).backward()

@@ -12,6 +12,7 @@ from pyg_ext import backend
 from pyg_ext.datasets import load, synthetic_graph
 from pyg_ext.datasets.ogb_scores import OgbEvaluator
 from pyg_ext.training import Epoch, Recipe, Trainer, fit, recipe_for
+from pyg_ext.training.cookbook import PUBLISHED, RECIPES, published_score
 from pyg_ext.training.task import Scores, Task
 from tests.support import assert_agree
 
@@ -166,6 +167,23 @@ def test_an_unknown_recipe_lists_the_known():
         recipe_for("Cora", "gcn", "fast")
 
 
+@pytest.mark.parametrize(
+    ("key", "score"),
+    [
+        ("ogbn-arxiv/gcn/paper", 0.7174),
+        ("ogbn-arxiv/gcn/tuned", 0.7360),
+        ("ogbn-arxiv/gat/tuned", None),
+        ("ogbn-products/gat/paper", None),
+        ("ogbn-products/gat/tuned", 0.7945),
+        ("cora/gcn/tuned", 0.815),
+    ],
+)
+def test_the_published_score_is_the_recipes_own_or_else_the_papers(key, score):
+    dataset, model, name = key.split("/")
+    assert published_score(dataset, replace(recipe_for(dataset, model, name), epochs=3)) == score
+    assert set(PUBLISHED) <= set(RECIPES)
+
+
 @pytest.mark.slow
 def test_the_tuned_recipe_beats_the_papers_on_citeseer():
     root = os.environ.get("PYG_EXT_DATA")
@@ -215,13 +233,12 @@ class Slopes(Task):
         return Scores(next(self.errors), 0.0)
 
 
-def test_batches_clipping_rare_evaluation_and_a_metric_to_lower(monkeypatch):
-    monkeypatch.setattr("pyg_ext.training.trainer.task_for", lambda *arguments: Slopes())
+def test_batches_clipping_rare_evaluation_and_a_metric_to_lower():
     gradients = []
     with register_optimizer_step_pre_hook(
         lambda adam, *_: gradients.append(adam.param_groups[0]["params"][0].grad.item())
     ):
-        result = fit(None, Recipe(clip_norm=1, eval_every=2, epochs=5))
+        result = fit(Slopes(), Recipe(clip_norm=1, eval_every=2, epochs=5))
     assert gradients == pytest.approx([1, 0.1] * 5)
     assert [epoch.train_loss for epoch in result.history] == pytest.approx([5.05] * 5)
     assert [epoch.valid for epoch in result.history] == [None, 3, None, 1, 2]

@@ -109,6 +109,12 @@ def test_learns(name, metric, low, high, model, device, tmp_path):
     assert result.best.valid == (min if metric == "RMSE" else max)(scores)
 
 
+def test_the_sampled_gat_of_products_learns(tmp_path):
+    recipe = replace(recipe_for("ogbn-products", "gat", "tuned"), hidden_channels=64, heads=8, out_heads=8)
+    result = fit(generated("ogbn-products", tmp_path), replace(recipe, learning_rate=0.02, epochs=40))
+    assert result.best.test > 0.7
+
+
 @pytest.mark.parametrize("name", ["ogbg-molhiv", "ogbl-ddi"])
 def test_a_resumed_run_ends_as_an_unbroken_one(name, tmp_path):
     data, recipe = generated(name, tmp_path), small(name, epochs=4, eval_every=1, batch_size=50)

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
-from pyg_ext.cli import app
 from pyg_ext.datasets.own_graph import read_graph
 from pyg_ext.training import fit, own_graph
+from tests.commands import run
 
 EXAMPLE = Path(__file__).parents[2] / "datasets" / "example"
 FILES = ("--edges", "edges.csv", "--nodes", "nodes.csv")
@@ -22,12 +21,6 @@ TRAIN = ("train", *FILES, "--label", "department", "--out", "run")
 @pytest.fixture(autouse=True)
 def _example(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(EXAMPLE, tmp_path / "example"))
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
 
 
 def rows(name):
@@ -115,7 +108,9 @@ def test_no_file_is_overwritten_or_left_half_written():
     assert not Path("predicted.csv").exists()
 
 
-def test_an_interrupted_run_resumes_only_on_the_same_graph():
+def test_an_interrupted_run_resumes_only_on_the_same_graph(monkeypatch):
+    monkeypatch.setattr("pyg_ext.training.checkpoints.SECONDS_BETWEEN_SAVES", 0)
+
     def interrupt(seed, epoch):
         raise KeyboardInterrupt
 
@@ -132,23 +127,7 @@ def test_an_interrupted_run_resumes_only_on_the_same_graph():
 def test_a_run_that_holds_objects_is_not_loaded():
     run(*TRAIN, "--epochs", "2")
     torch.save({**torch.load("run/graph.pt", weights_only=True), "note": Path("x")}, "run/graph.pt")
-    assert "graph.pt is damaged, or holds more than tensors" in run("predict", "run", status=1).stderr
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["train", *FILES], "missing: --label"),
-        (["train", "cora", "--directed"], "--directed is for your own files"),
-        (["train", *FILES, "--label", "kind"], "nodes.csv has no column 'kind'"),
-        ([*TRAIN, "--edges", "gone.csv"], "gone.csv"),
-        ([*TRAIN, "--recipe", "tuned"], "--recipe is for published"),
-        (["predict", "."], "is not a run's folder"),
-    ],
-)
-def test_a_mistake_ends_in_one_line_and_leaves_no_folder(arguments, message):
-    assert message in run(*arguments, status=1).stderr.splitlines()[-1]
-    assert not {"run", "runs", "predicted.csv"} & set(os.listdir())
+    assert "graph.pt is damaged, or is not the file" in run("predict", "run", status=1).stderr
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ DATA = synthetic_graph(200, 1000)
 @pytest.fixture(autouse=True)
 def _save_after_every_epoch(monkeypatch):
     monkeypatch.setattr("pyg_ext.training.checkpoints.SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, dpi: path.touch())  # It is slow.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **options: None)  # It is slow.
 
 
 def train(out, recipe=RECIPE, stop_at=None, **options):
@@ -64,18 +64,18 @@ def test_resuming_after_ctrl_c_ends_like_an_unbroken_run(tmp_path, device, eval_
 
 
 KILLED_WHILE_SAVING = """
-import os, signal, sys, torch
+import os, signal, sys
+from pathlib import Path
 from pyg_ext.training import checkpoints
 from tests.training.test_resume import train
 
-def save(content, file, save=torch.save):
-    if len(content.get("history", ())) == 4:
-        file.write(b"half a checkpoint")
-        file.flush()
+def fsync(descriptor):
+    if len(saved) == 3 and list(Path(sys.argv[1]).glob("seed-0/.partial-latest.pt")):
+        os.ftruncate(descriptor, 100)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-    save(content, file)
+    saved.extend(Path(sys.argv[1]).glob("seed-0/.partial-latest.pt"))
 
-torch.save, checkpoints.SECONDS_BETWEEN_SAVES = save, 0
+saved, os.fsync, checkpoints.SECONDS_BETWEEN_SAVES = [], fsync, 0
 train(sys.argv[1])
 """
 
@@ -115,8 +115,14 @@ def test_another_run_is_never_mixed_in(stopped, options, error, message):
     assert (stopped / "seed-0/latest.pt").read_bytes() == before
 
 
+def test_a_checkpoint_is_not_called_damaged_when_memory_runs_out(stopped, monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **options: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError, match="allocate"):
+        train(stopped, resume=True, source={"digest": "a"})
+
+
 def test_one_folder_has_one_writer(stopped):
-    with RunFolder.open(stopped).locked(), pytest.raises(FileExistsError, match="Another process"):
+    with RunFolder(stopped).locked(), pytest.raises(FileExistsError, match="Another process"):
         train(stopped, resume=True, source={"digest": "a"})
 
 
@@ -125,7 +131,7 @@ def test_one_folder_has_one_writer(stopped):
     [
         ("run.json", '{"format_version": 2}', "format version 2"),
         ("run.json", "{", r"run\.json is damaged"),
-        ("seed-0/latest.pt", "text", r"Can't resume from .*latest\.pt"),
+        ("seed-0/latest.pt", "text", r"latest\.pt is damaged.*delete it"),
     ],
 )
 def test_a_run_that_cannot_be_read_is_named_and_kept(stopped, name, content, message):

@@ -3,11 +3,17 @@ import json
 import pytest
 import torch
 
+from pyg_ext.training.files import read_json, write_json, writing
 from pyg_ext.training.runs import RunFolder, unused_folder
 
 
+def start(path, **settings):
+    with RunFolder(path).started(settings):
+        return path
+
+
 def test_a_run_records_its_format_settings_and_versions(tmp_path):
-    RunFolder.create(tmp_path, {"seed": 3})
+    start(tmp_path, seed=3)
     content = json.loads((tmp_path / "run.json").read_text())
     assert (content["format_version"], content["seed"]) == (1, 3)
     assert torch.__version__.startswith(content["environment"]["torch"])
@@ -17,21 +23,25 @@ def test_a_run_records_its_format_settings_and_versions(tmp_path):
 def test_nothing_is_overwritten(tmp_path, target):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="already in use"):
-        RunFolder.create(tmp_path / target, {})
+        start(tmp_path / target)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+def test_a_kill_while_the_settings_are_written_does_not_spoil_the_folder(tmp_path):
+    (tmp_path / ".lock").touch()
+    (tmp_path / ".partial-run.json").write_text("{")
+    assert RunFolder(start(tmp_path, seed=3)).settings()["seed"] == 3
+
+
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):
-    run = RunFolder.create(tmp_path, {})
-    run.write_json("result.json", {"loss": 1})
-    with pytest.raises(KeyboardInterrupt), run.writing("result.json") as path:  # noqa: PT012
-        path.write_text("{")
+    write_json(path := tmp_path / "result.json", {"loss": 1})
+    with pytest.raises(KeyboardInterrupt), writing(path) as file:  # noqa: PT012
+        file.write(b"{")
         raise KeyboardInterrupt
-    assert json.loads((tmp_path / "result.json").read_text()) == {"loss": 1}
-    assert {path.name for path in tmp_path.iterdir()} == {"run.json", "result.json"}
+    assert read_json(path) == {"loss": 1}
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_unused_folders_are_numbered(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = [RunFolder.create(unused_folder("task"), {}).path.as_posix() for _ in range(2)]
-    assert names == ["runs/task-1", "runs/task-2"]
+    assert [start(unused_folder("task")).as_posix() for _ in range(2)] == ["runs/task-1", "runs/task-2"]

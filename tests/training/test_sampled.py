@@ -7,13 +7,12 @@ import torch
 import torch_geometric.nn
 from hypothesis import given, settings
 from torch_geometric.data import Data
-from typer.testing import CliRunner
 
 import pyg_ext
-from pyg_ext.cli import app
 from pyg_ext.datasets import Size, map_graph, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer, fit, run_experiment
 from pyg_ext.training.blocks import Neighborhoods
+from tests.commands import run
 from tests.ogb_files import write_ogb
 from tests.support import assert_agree, graphs, random_edges
 
@@ -24,7 +23,7 @@ EXACT = Recipe(hidden_channels=15, heads=3, dropout=0.0)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, dpi: path.touch())  # It is slow.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **options: None)  # It is slow.
 
 
 def labelled(edge_index, num_nodes, **extra):
@@ -116,9 +115,7 @@ def test_a_resumed_run_ends_like_an_unbroken_one(monkeypatch):
 
 
 def command(line, status=0):
-    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return run(*line.split(), status=status)
 
 
 @pytest.mark.parametrize("name", ["synthetic --num-nodes 200 --num-features 16", "ogbn-arxiv", "ogbn-proteins"])

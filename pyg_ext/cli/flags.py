@@ -1,0 +1,42 @@
+"""Groups of flags that are made from tables, and reach a command through its `**` parameter."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from typer import Option
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Group = Mapping[str, Any]  # Each flag's name, and its annotation from `optional`.
+
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the table.")]
+
+
+def optional(kind: Any, *spellings: str, panel: str, **settings: Any) -> Any:
+    return Annotated[kind | None, Option(*spellings, show_default=False, rich_help_panel=panel, **settings)]
+
+
+def with_flags(*groups: Group) -> Callable[[Command], Command]:
+    """Show typer these flags in place of the command's `**` parameter."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = (
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for group in groups
+            for name, annotation in group.items()
+        )
+        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def given(flags: Mapping[str, Any], group: Group) -> dict[str, Any]:
+    """Those of a group's flags that are on the command line."""
+    return {name: flags[name] for name in group if flags[name] not in (None, [])}
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,109 @@
+"""`pyg-ext train`. It refuses what it can before it imports torch, and the rest before it reads the data."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from pyg_ext.cli import display, tables
+from pyg_ext.cli.data_flags import FILE_FLAGS, SIZE_FLAGS, file_arguments, synthetic_sizes
+from pyg_ext.cli.flags import Device, Json, given, spelled, with_flags
+from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags
+from pyg_ext.cli.startup import import_libraries
+from pyg_ext.training.applicable import require_applicable, subject_of
+from pyg_ext.training.cookbook import recipe_for
+from pyg_ext.training.recipes import ATTENTION_FIELDS, ModelName, Recipe
+
+if TYPE_CHECKING:
+    from pyg_ext.training import Epoch, Summary
+
+
+@with_flags(FILE_FLAGS, SIZE_FLAGS, RECIPE_FLAGS)
+def train(
+    dataset: Annotated[
+        str | None, Argument(help="cora, citeseer, pubmed, an OGB set such as ogbn-arxiv, or synthetic.")
+    ] = None,
+    model: Annotated[ModelName, Option(help="The model to train.")] = "gcn",
+    recipe: Annotated[Literal["paper", "tuned"], Option(help="The published settings, or our best.")] = "paper",
+    seeds: Annotated[int, Option(min=1, max=10**6, metavar="N", help="Train N times, with seeds 0 to N-1.")] = 1,
+    root: Annotated[
+        Path | None, Option(metavar="DIR", help="The data folder. Default: $PYG_EXT_DATA, else ./datasets.")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Save the run in this new or empty folder.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out; repeat its other options.")] = False,
+    device: Device = "cpu",
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Train on a published data set, downloading it if needed, on a generated graph, or on your own CSV files."""
+    dataset = dataset and dataset.lower()
+    files, sizes = file_arguments(flags, dataset), synthetic_sizes(flags, dataset)
+    settings = _settings(dataset, model, recipe, flags)
+    if resume and out is None:
+        raise ValueError("--resume needs --out")
+
+    import_libraries()
+    from pyg_ext.training import ranks
+    from pyg_ext.training.devices import resolve_device
+    from pyg_ext.training.runs import RunFolder, run_settings, unused_folder
+
+    with ranks.joined(resolve_device(device)) as where:
+        ranks.require_sampling(settings)
+        if out or files:
+            known = run_settings(dataset, settings, range(seeds), sizes) if dataset else {"command": "train"}
+            ranks.from_first(partial(RunFolder(out or unused_folder("own-graph")).require_usable, known, resume))
+
+        if dataset is None:
+            from pyg_ext.datasets.own_graph import read_graph
+            from pyg_ext.training import own_graph
+
+            graph, out = read_graph(**files), out or unused_folder("own-graph")
+            settings = apply_flags(own_graph.default_recipe(graph, model), flags)
+            start = partial(own_graph.train, graph)
+        else:
+            from pyg_ext.training import run_experiment
+            from pyg_ext.training.preparing import prepare_named, prepare_synthetic
+
+            data = prepare_synthetic(sizes, settings, where) if sizes else prepare_named(dataset, root, settings, where)
+            start = partial(run_experiment, dataset, data, source=sizes)
+        summary = _watched(partial(start, device=where, resume=resume), settings, seeds, out)
+
+    if display.is_speaker():
+        if json:
+            display.print_json(asdict(summary))
+        else:
+            tables.print_summary(summary)
+        if out:
+            display.note(f"Saved the run in {out}")
+
+
+def _settings(dataset: str | None, model: ModelName, name: str, flags: dict[str, Any]) -> Recipe:
+    """The recipe that the flags ask for. For a user's own files it is a stand-in, until they have been read."""
+    if dataset is None and name != "paper":
+        raise ValueError("--recipe is for published data sets")
+    recipe = apply_flags(Recipe(model) if dataset is None else recipe_for(dataset, model, name), flags)
+    require_applicable(recipe, subject_of(dataset))
+    idle = [spelled(each) for each in given(flags, RECIPE_FLAGS) if each in ATTENTION_FIELDS]
+    if idle and model != "gat" and display.is_speaker():
+        display.note(f"Only --model gat uses {', '.join(idle)}")
+    return recipe
+
+
+def _watched(start: Callable[..., "Summary"], recipe: Recipe, seeds: int, out: Path | None) -> "Summary":
+    """Train, showing the progress."""
+    with display.progress() as update:
+
+        def on_epoch(seed: int, epoch: "Epoch") -> None:
+            text = f"seed {seed}, epoch {epoch.number}: loss {epoch.train_loss:.3f}"
+            text += "" if epoch.valid is None else f", valid {epoch.valid:.3f}"
+            update(seed * recipe.epochs + epoch.number, seeds * recipe.epochs, text)
+
+        try:
+            return start(recipe, range(seeds), out=out, on_epoch=on_epoch)
+        except KeyboardInterrupt:
+            if out and display.is_speaker():
+                display.note(f"Stopped. To go on, repeat the command with --out {out} --resume")
+            raise
