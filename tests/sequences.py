@@ -1,7 +1,5 @@
 """Ragged batches, and per-sequence loops that are the oracles for them."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -55,16 +53,6 @@ def loop_attention(query, key, value, index, scale=1.0, bias=0.0):
     for sequence in range(len(query)):
         output[sequence] = weights[index == sequence].T @ value[index == sequence]
     return output, weights
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def torch_scatter():

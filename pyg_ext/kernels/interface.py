@@ -5,9 +5,11 @@ On a CPU all floating arguments of a call are float32, or all float64. On CUDA e
 sums are then float32, and so are the statistics.
 """
 
+import math
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
@@ -101,6 +103,11 @@ class Activate(NamedTuple):
     dropout: Dropout | None  # hashes the row and the column of `x`
 
 
+def softmax_shift(greatest: Tensor) -> Tensor:
+    """What a softmax subtracts from its scores. A group that is all -inf has nothing to shift by."""
+    return greatest.nan_to_num(math.nan, math.inf, 0.0)
+
+
 class Kernels(Witness, Protocol):
     MIN_MATMUL_WORK: int  # with fewer multiplications, torch's lower overhead beats `matmul`
 
@@ -112,6 +119,9 @@ class Kernels(Witness, Protocol):
     def group(self, index: Tensor, num_rows: int) -> Csr:
         """Groups positions by `index`: `neighbor` and `edge` are both the stable sorting permutation, or None."""
 
+    def inverse_counts(self, rows: Csr, dtype: torch.dtype, root: bool) -> Tensor:
+        """One over each row's number of entries, or over its square root; 0 for an empty row."""
+
     def aggregate(self, rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
         """The sum of each row's messages, plus `bias [F]`, in the dtype of `message.x`."""
 
@@ -119,6 +129,15 @@ class Kernels(Witness, Protocol):
         """For `aggregate(graph.by_target, message)`, by edge id and 0 where that is left out: the dot product of
         `grad[row]` with the message before any weight or scale; the same times both scales, which is the gradient
         of `weight`; and the gradient of `edge_attr`, if there is one. The first two are at least float32."""
+
+    def extremes(self, rows: Csr, x: Tensor, sign: int, for_backward: bool) -> tuple[Tensor, Tensor | None]:
+        """Each column's maximum (`sign` 1) or minimum (-1) over a row's neighbours, or 0 without any; and for backward,
+        `[rows, 2, F]`: the same, and among how many its gradient is shared. Only a CPU has it."""
+
+    def extremes_backward(self, graph: Graph, x: Tensor, stats: Tensor, grad: Tensor) -> Tensor: ...
+
+    def column_sums(self, x: Tensor) -> Tensor:
+        """`x.sum(0)`, which is the gradient of a bias."""
 
     def node_scores(self, x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, at least float32."""
@@ -163,6 +182,14 @@ class Kernels(Witness, Protocol):
         """The softmax of each column of `src [T, K]` in each segment, and its statistics `[segments, 2, K]`."""
 
     def segment_softmax_backward(self, rows: Csr, src: Tensor, stats: Tensor, grad: Tensor, log: bool) -> Tensor: ...
+
+    def segment_argmax(self, rows: Csr, src: Tensor) -> Tensor:
+        """`[segments, K]`. Only a CPU has it."""
+
+    def segment_dots(self, rows: Csr, query: Tensor, key: Tensor) -> Tensor:
+        """The dot products `[T, M]` of `key [T, D]` with its segment's `query [segments, M, D]`, at least float32."""
+
+    def segment_dots_backward(self, rows: Csr, query: Tensor, key: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]: ...
 
     def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
         """`x` times its dropout factors, which is also the operation's own backward."""

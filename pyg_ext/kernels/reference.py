@@ -16,6 +16,7 @@ from pyg_ext.kernels.interface import (
     Form,
     Message,
     Score,
+    softmax_shift,
 )
 
 _LOW_32_BITS = 2**32 - 1
@@ -34,6 +35,10 @@ def aggregate(edges: EdgeList, message: Message, bias: Tensor | None = None) -> 
             sent = sent * factor.index_select(0, index).unsqueeze(1)
     total = _sum_by_target(edges, sent)
     return total if bias is None else total + bias
+
+
+def extremes(edges: EdgeList, x: Tensor, sign: int) -> Tensor:
+    return scatter(x.index_select(0, edges.source), edges.target, 0, edges.num_targets, "max" if sign > 0 else "min")
 
 
 def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -61,8 +66,7 @@ def segment_softmax(edges: EdgeList, scores: Tensor, log: bool) -> Tensor:
         greatest = scatter(scores.detach(), edges.target, 0, edges.num_targets, "max")
     else:
         greatest = segment(scores.detach(), edges.ptr, "max")
-    # A group that is all -inf has nothing to shift by, or to divide by.
-    shifted = scores - greatest.nan_to_num(torch.nan, torch.inf, 0.0).index_select(0, edges.target)
+    shifted = scores - softmax_shift(greatest).index_select(0, edges.target)
     exps = shifted.exp()
     totals = _sum_by_target(edges, exps)
     empty = totals == 0
@@ -71,6 +75,21 @@ def segment_softmax(edges: EdgeList, scores: Tensor, log: bool) -> Tensor:
         logs = shifted - totals.log().index_select(0, edges.target)
         return logs.masked_fill(empty.index_select(0, edges.target), -torch.inf)
     return exps / totals.index_select(0, edges.target)
+
+
+def segment_argmax(edges: EdgeList, src: Tensor) -> Tensor:
+    """`src` is in the order of `edges`."""
+    segment, shape, none = edges.target.unsqueeze(1).expand_as(src), (edges.num_targets, src.size(1)), src.size(0)
+    greatest = src.new_full(shape, -torch.inf).scatter_reduce(0, segment, src, "amax").gather(0, segment)
+    wins = ((src == greatest) & (src > -torch.inf)) | src.isnan()
+    rows = torch.where(wins, edges.ids.unsqueeze(1), none)
+    first = rows.new_full(shape, none).scatter_reduce(0, segment, rows, "amin")
+    return first.masked_fill(first == none, -1)
+
+
+def segment_dots(edges: EdgeList, query: Tensor, key: Tensor) -> Tensor:
+    """In the order of `edges`."""
+    return (query.index_select(0, edges.target) * key.index_select(0, edges.source).unsqueeze(1)).sum(2)
 
 
 def dropout(x: Tensor, dropout: Dropout) -> Tensor:

@@ -11,6 +11,10 @@ def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor
     return message.x.new_empty(rows.num_rows, message.x.size(1))
 
 
+def extremes(rows: Csr, x: Tensor, sign: int, for_backward: bool) -> tuple[Tensor, Tensor | None]:
+    return x.new_empty(rows.num_rows, x.size(1)), x.new_empty(rows.num_rows, 2, x.size(1)) if for_backward else None
+
+
 def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(_sums(x, *x.shape[:2]) for _ in vectors)
 
@@ -35,6 +39,10 @@ def attention(
 
 def segment_softmax(rows: Csr, src: Tensor, log: bool) -> tuple[Tensor, Tensor]:
     return src.new_empty(src.shape), _sums(src, rows.num_rows, 2, src.size(1))
+
+
+def segment_dots(rows: Csr, query: Tensor, key: Tensor) -> Tensor:
+    return _sums(query, key.size(0), query.size(1))
 
 
 def dropout(x: Tensor, dropout: Dropout) -> Tensor:

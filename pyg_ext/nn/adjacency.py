@@ -99,11 +99,12 @@ class DenseBatch:
             )
         self.shape = (graphs, nodes, nodes)
         self.x = x.flatten(0, 1)
-        is_edge = adj != 0
+        is_edge = adj.bool()
         if keep_zeros:
             is_edge = is_edge | ~torch.eye(nodes, dtype=torch.bool, device=adj.device)
-        self._entries = graph, row, column = is_edge.expand(self.shape).nonzero(as_tuple=True)
-        self.edge_index = torch.stack([column, row]) + graph * nodes
+        self._entries = is_edge.expand(self.shape).flatten().nonzero().squeeze(1)
+        target = self._entries // max(nodes, 1)
+        self.edge_index = torch.stack([self._entries - target * nodes + target // max(nodes, 1) * nodes, target])
 
     @staticmethod
     def matches(edge_index: Adj) -> bool:
@@ -113,7 +114,8 @@ class DenseBatch:
         """From `[B, N, N, ...]` to `[E, ...]`."""
         if dense.shape[1:3] != self.shape[1:] or dense.size(0) not in (1, self.shape[0]):
             raise ValueError(f"With a dense adjacency, the shape of '{name}' must start with {list(self.shape)}")
-        return dense.expand(*self.shape, *dense.shape[3:])[self._entries]
+        pairs = dense.flatten(0, 2)
+        return pairs.index_select(0, self._entries if dense.size(0) == self.shape[0] else self._entries % len(pairs))
 
     def per_graph(self, per_node: Tensor) -> Tensor:
         """From `[B · N, F]` to `[B, N, F]`."""

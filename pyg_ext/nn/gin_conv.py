@@ -5,12 +5,12 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, Size
 
 from pyg_ext.nn.layer import as_pair
-from pyg_ext.nn.summing import SummingLayer
+from pyg_ext.nn.rooted import RootedLayer
 
 
-class GINConv(SummingLayer, pyg.GINConv):
+class GINConv(RootedLayer, pyg.GINConv):
     """The convolution of Xu et al. (2019), with PyG's arguments, parameters and numbers:
-    `nn((1 + eps) x_i + Σ_j x_j)`. Sums and means are fused; other aggregations pass messages."""
+    `nn((1 + eps) x_i + Σ_j x_j)`. Sums, means, maxima and minima are fused; other aggregations are not."""
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         """Takes `x [..., N, F]`, or a pair."""

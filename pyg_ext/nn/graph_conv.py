@@ -5,12 +5,12 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from pyg_ext.nn.layer import as_pair
-from pyg_ext.nn.summing import SummingLayer
+from pyg_ext.nn.rooted import RootedLayer
 
 
-class GraphConv(SummingLayer, pyg.GraphConv):
+class GraphConv(RootedLayer, pyg.GraphConv):
     """The convolution of Morris et al. (2019), with PyG's arguments, parameters and numbers:
-    `W_rel Σ_j w_ij x_j + W_root x_i`. Sums and means are fused; other aggregations pass messages."""
+    `W_rel Σ_j w_ij x_j + W_root x_i`. Sums, means, maxima and minima are fused; other aggregations are not."""
 
     def forward(
         self, x: Tensor | OptPairTensor, edge_index: Adj, edge_weight: OptTensor = None, size: Size = None

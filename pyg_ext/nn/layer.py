@@ -23,6 +23,7 @@ class Layer(MessagePassing):
     """Comes before PyG's class among the bases of a layer."""
 
     _fused_steps: ClassVar[dict[str, Any]]  # the methods that the fused route stands in for
+    _fused_aggregations: ClassVar[tuple[type, ...]] = (SumAggregation, MeanAggregation)
     _overridden_driver: ClassVar[str | None] = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -57,8 +58,8 @@ class Layer(MessagePassing):
 
     def _need_for_messages(self) -> str | None:
         state, cls, aggregation = self.__dict__, type(self), self._modules.get("aggr_module")
-        if type(aggregation) not in (SumAggregation, MeanAggregation):
-            return f"the aggregation is {type(aggregation).__name__}, and the kernels only sum or average"
+        if type(aggregation) not in cls._fused_aggregations:
+            return f"the aggregation is {type(aggregation).__name__}, for which this layer has no kernel"
         if self._explain:
             return "an explainer needs to see the messages"
         if self._decomposed_layers > 1:

@@ -7,12 +7,12 @@ from torch_geometric.typing import Adj, OptPairTensor, Size
 
 from pyg_ext.nn.layer import as_pair
 from pyg_ext.nn.linear import project
-from pyg_ext.nn.summing import SummingLayer
+from pyg_ext.nn.rooted import RootedLayer
 
 
-class SAGEConv(SummingLayer, pyg.SAGEConv):
+class SAGEConv(RootedLayer, pyg.SAGEConv):
     """The convolution of Hamilton et al. (2017), with PyG's arguments, parameters and numbers:
-    `W_l mean_j x_j + W_r x_i`. Sums and means are fused; other aggregations pass messages."""
+    `W_l mean_j x_j + W_r x_i`. Sums, means, maxima and minima are fused; other aggregations are not."""
 
     def forward(self, x: Tensor | OptPairTensor, edge_index: Adj, size: Size = None) -> Tensor:
         """Maps `x [..., N, in_channels]`, or a pair, to `[..., N, out_channels]`."""

@@ -11,6 +11,7 @@ from pyg_ext.graph import Csr, EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.arguments import broadcast, check_dense, check_tensor
+from pyg_ext.ops.facts import remember
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
@@ -46,7 +47,7 @@ def aggregate(
         edge_weight = checked_edge_weight(edge_weight, edge_index)
     if edge_attr is not None:
         check_tensor(edge_attr, "edge_attr", x, edges=edge_index.size(1), features=x.size(1))
-    target_scale = in_degree(edges, x).clamp(min=1).reciprocal() if reduce == "mean" else None
+    target_scale = inverse_counts(edges, x) if reduce == "mean" else None
     return sum_messages(edges, Message(x, edge_weight, None, target_scale, edge_attr))
 
 
@@ -63,18 +64,22 @@ def checked_edge_weight(edge_weight: Tensor, edge_index: Tensor) -> Tensor:
 
 def sum_messages(edges: Edges, message: Message, bias: Tensor | None = None) -> Tensor:
     """Each target's sum of messages, plus `bias`. The caller has checked the message's other shapes."""
-    if message.x.size(0) != edges.num_sources:  # a module that a user put in a layer may return anything
-        raise ValueError(f"Got features for {message.x.size(0)} nodes, but the graph has {edges.num_sources} sources")
+    edges.check_sources(message.x)
     return _Aggregate()(edges, *message, broadcast(bias, "bias", message.x.shape[1:]))[0]
+
+
+def inverse_counts(edges: Edges, like: Tensor, exponent: float = -1) -> Tensor:
+    """Each target's number of edges to the power -1 or -0.5, or 0 if it has none."""
+    kernels = kernels_for(like)
+    if kernels is None:
+        return in_degree(edges, like).pow(exponent).nan_to_num(posinf=0.0)
+    dtype, root = torch.promote_types(like.dtype, torch.float32), exponent != -1
+    return remember(edges, like, exponent, lambda: kernels.inverse_counts(edges.graph(kernels).by_target, dtype, root))
 
 
 def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tensor:
     """Each target's number of edges, or the sum of their weights, in the dtype that sums of `like` are made in."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    if weight is None and (kernels := kernels_for(like)) is not None:
-        edges.check_device(like)
-        return edges.graph(kernels).by_target.ptr.diff().to(dtype)
-    ones = torch.ones(edges.num_sources, 1, dtype=dtype, device=like.device)
+    ones = torch.ones(edges.num_sources, 1, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
     return sum_messages(edges, Message(ones, weight)).squeeze(1)
 
 
@@ -113,7 +118,7 @@ class _Aggregate(Operation):
             grad_x = kernels.aggregate(by_source.over_edges(), Message(grad_attr))
         elif needed[0]:
             grad_x = kernels.aggregate(by_source, Message(grad, weight, target_scale, source_scale))
-        grad_bias = grad.sum(0) if needed[5] else None
+        grad_bias = kernels.column_sums(grad) if needed[5] else None
         return (
             grad_x,
             grad_weight if needed[1] else None,

@@ -1,9 +1,11 @@
 """The position of the greatest score within segments."""
 
-import torch
 from torch import Tensor
 
+from pyg_ext.kernels import reference
 from pyg_ext.ops.arguments import check_tensor
+from pyg_ext.ops.operation import spelled_out
+from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.segmenting import segments
 
 
@@ -16,11 +18,8 @@ def segment_argmax(
     the greatest value. `index` and `ptr` are those of `segment_softmax`.
     """
     check_tensor(src, "src", src, elements=None, columns=None)
-    src, length = src.detach(), src.size(0)
-    listed = segments(src, index, ptr, num_segments).listed()
-    segment, shape = listed.target.unsqueeze(1).expand_as(src), (listed.num_targets, src.size(1))
-    greatest = src.new_full(shape, -torch.inf).scatter_reduce(0, segment, src, "amax").gather(0, segment)
-    wins = ((src == greatest) & (src > -torch.inf)) | src.isnan()
-    rows = torch.where(wins, listed.ids.unsqueeze(1), length)
-    first = rows.new_full(shape, length).scatter_reduce(0, segment, rows, "amin")
-    return first.masked_fill(first == length, -1)
+    src, groups = src.detach(), segments(src, index, ptr, num_segments)
+    if src.is_cpu and (kernels := kernels_for(src)) is not None:
+        (src,) = spelled_out([src if src.element_size() >= 4 else src.float()])
+        return kernels.segment_argmax(groups.graph(kernels).by_target, src)
+    return reference.segment_argmax(groups.listed(), src)

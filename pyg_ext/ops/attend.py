@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyg_ext.kernels.interface import Form, Score
 from pyg_ext.ops.arguments import check_tensor
-from pyg_ext.ops.ragged import ragged_attention
+from pyg_ext.ops.attention import softmax_and_sum
+from pyg_ext.ops.structures import Padded
 
 
 def attend(
@@ -19,7 +21,7 @@ def attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Unscaled dot-product attention: `softmax(query @ context.mT + mask) @ value`.
 
-    Positions that no query may see are dropped before any arithmetic, so padding may hold anything, NaN
+    Positions that no query may see are never read, so padding may hold anything, NaN
     included. A query that sees nothing gets zeros.
 
     Args:
@@ -47,21 +49,9 @@ def attend(
         bias = _as_bias(context_mask, (sequences, queries, positions), query).transpose(1, 2)
         visible = visible & ~bias.isneginf().all(dim=2)
 
-    rows = batch, _ = visible.nonzero(as_tuple=True)
-    key = context[rows]
-    result = ragged_attention(
-        query,
-        key,
-        key if value is context else value[rows],
-        batch,
-        return_weights=return_weight,
-        score_bias=None if bias is None else bias[rows],
-    )
-    if isinstance(result, Tensor):
-        return result
-    output, weights = result
-    padded = weights.new_zeros(sequences, positions, queries).index_put(rows, weights)
-    return padded.transpose(1, 2).contiguous(), output
+    score = Score(Form.DOT, 1.0, context.flatten(0, 1), query, None if bias is None else bias.flatten(0, 1))
+    output, weights = softmax_and_sum(Padded(visible), score, value.flatten(0, 1), with_weights=return_weight)
+    return output if weights is None else (weights.view(sequences, positions, queries).mT.contiguous(), output)
 
 
 def _within(sizes: Tensor | Sequence[int] | None, context: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ class _Attention(Operation):
             weights_term,
             with_edge=needed[3],
         )
-        return *gradients, grad.sum(0) if needed[5] else None, None
+        return *gradients, kernels.column_sums(grad) if needed[5] else None, None
 
 
 @dataclass

@@ -15,10 +15,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import shapes
 from pyg_ext.ops import routing
-from pyg_ext.ops.structures import Edges, Groups, Offsets, Structure
+from pyg_ext.ops.structures import Edges, Groups, Offsets, Padded, Structure
 
 OPERATIONS: dict[str, Any] = {}
-_STRUCTURES: dict[str, Any] = {kind.__name__: kind for kind in (Edges, Groups, Offsets)}
+_STRUCTURES: dict[str, Any] = {kind.__name__: kind for kind in (Edges, Groups, Offsets, Padded)}
 _NO_SIZE = -1  # stands for None in a list of sizes
 _CALL = "str operation, float[] options, str structure, Tensor? index, SymInt[] sizes, Tensor?[] inputs"
 

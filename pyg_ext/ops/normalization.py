@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyg_ext.ops.aggregation import in_degree
-from pyg_ext.ops.facts import remember
+from pyg_ext.ops.aggregation import in_degree, inverse_counts
 from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
 from pyg_ext.ops.tiny import is_tiny, tiny_degree
@@ -16,8 +15,7 @@ def degree_power(edges: Edges, exponent: float, like: Tensor, weight: Tensor | N
         return _checked_power(tiny_degree(edges, like, weight), exponent)
     if weight is not None:
         return _checked_power(in_degree(edges, like, weight), exponent)
-    power = torch.pow if edges.num_loops == edges.num_targets else _power_or_zero
-    return remember(edges, like, exponent, lambda: power(in_degree(edges, like), exponent))
+    return inverse_counts(edges, like, exponent)
 
 
 def _power_or_zero(degree: Tensor, exponent: float) -> Tensor:

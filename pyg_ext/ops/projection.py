@@ -62,5 +62,5 @@ class _Linear(Operation):
         return (
             kernels.matmul(grad, weight) if needed[0] else None,
             kernels.matmul(grad.t(), x) if needed[1] else None,
-            grad.sum(0) if needed[2] else None,
+            kernels.column_sums(grad) if needed[2] else None,
         )

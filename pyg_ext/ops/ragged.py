@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import EdgeList, Graph
-from pyg_ext.kernels.interface import Form, Kernels, Message, Score
+from pyg_ext.kernels import reference
+from pyg_ext.kernels.interface import Form, Kernels, Score
 from pyg_ext.ops.arguments import check_tensor
 from pyg_ext.ops.attention import softmax_and_sum
 from pyg_ext.ops.operation import Operation, Tensors
@@ -54,8 +55,7 @@ def ragged_attention(
 
 def ragged_scores(query: Tensor, key: Tensor, batch: Tensor | None = None, ptr: Tensor | None = None) -> Tensor:
     """The dot products of `ragged_attention` alone, `[T, M]`."""
-    sequences = _sequences(query, key, batch, ptr)
-    return _Scores()(sequences, query, key, sequences.listed().target)[0]
+    return _Scores()(_sequences(query, key, batch, ptr), query, key)[0]
 
 
 def sole_sequence(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | None) -> Tensor | None:
@@ -77,29 +77,17 @@ def _sequences(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | N
 
 @dataclass
 class _Scores(Operation):
-    """Takes the queries, the keys and each key's sequence. One query at a time needs no `[T, M, D]` tensor."""
+    """Takes the queries and the keys."""
 
     def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        query, key, batch = inputs
-        return ((query.index_select(0, batch) * key.unsqueeze(1)).sum(2),)
+        return (edges.by_id(reference.segment_dots(edges, *inputs)),)
 
     def forward(
         self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
     ) -> tuple[tuple[Tensor, ...], Tensors]:
-        query, key, batch = inputs
-        dtype = torch.promote_types(query.dtype, torch.float32)
-        scores = key.new_empty(key.size(0), query.size(1), dtype=dtype)
-        for at, one in enumerate(query.to(dtype).unbind(1)):
-            scores[:, at] = one.index_select(0, batch).mul_(key).sum(1)
-        return (scores,), ()
+        return (kernels.segment_dots(graph.by_target, *inputs),), ()
 
     def backward(
         self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
     ) -> Tensors:
-        query, key, batch = inputs
-        grad = grads[0]
-        grad_query, grad_key = grad.new_zeros(query.shape), grad.new_zeros(key.shape)
-        for at, column in enumerate(grad.T.contiguous()):
-            grad_query[:, at] = kernels.aggregate(graph.by_target, Message(key, column))
-            grad_key.addcmul_(query[:, at].index_select(0, batch), column.unsqueeze(1))
-        return grad_query, grad_key, None
+        return kernels.segment_dots_backward(graph.by_target, inputs[0], inputs[1], grads[0])

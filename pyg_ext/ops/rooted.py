@@ -80,7 +80,8 @@ class _RootedSum(Operation):
         grad_matrix = kernels.matmul(grad_x.t(), x) if needed[3] else None
         if needed[0]:
             _project_in_place(kernels, grad_x, matrix, None, grad, root)
-        return grad_x if needed[0] else None, None, None, grad_matrix, grad.sum(0) if needed[4] else None, grad_root
+        grad_bias = kernels.column_sums(grad) if needed[4] else None
+        return grad_x if needed[0] else None, None, None, grad_matrix, grad_bias, grad_root
 
 
 def _project_in_place(

@@ -109,6 +109,11 @@ class Edges(Structure):
     def num_rows(self) -> int:
         return self.num_targets
 
+    def check_sources(self, x: Tensor) -> None:
+        """A module that a user put in a layer may return anything."""
+        if x.size(0) != self.num_sources:
+            raise ValueError(f"Got features for {x.size(0)} nodes, but the graph has {self.num_sources} sources")
+
     def ends(self) -> tuple[Tensor, Tensor]:
         """The sources and targets of the input's edges."""
         rows = self.index.unbind()
@@ -206,6 +211,37 @@ class Offsets(Structure):
         # Reductions by offsets have no rule for torch.func.
         offsets = None if is_transformed() else ptr
         return EdgeList(position, target, position, self.num_rows, self.num_edge_ids, offsets)
+
+
+class Padded(Structure):
+    """Each row of a mask `[segments, positions]` is a segment, without the elements that are false."""
+
+    name, sizes = "context_mask", ()
+
+    def __init__(self, mask: Tensor) -> None:
+        self.index, self.num_edge_ids = mask, mask.numel()
+
+    @property
+    def num_rows(self) -> int:
+        return self.index.size(0)
+
+    def graph(self, kernels: Kernels) -> Graph:
+        return self._build(kernels)  # each call makes its own mask, so there is nothing to cache
+
+    def _check(self) -> None:
+        """Any mask is valid."""
+
+    def _build(self, kernels: Kernels) -> Graph:
+        kept, positions = self._kept(), self.index.size(1)
+        ptr = torch.searchsorted(kept, torch.arange(self.num_rows + 1, device=kept.device) * positions)
+        return Graph(Csr(ptr, kept, kept, kept.size(0)), None, self.num_edge_ids)
+
+    def _list(self) -> EdgeList:
+        kept = self._kept()
+        return EdgeList(kept, kept // max(self.index.size(1), 1), kept, self.num_rows, self.num_edge_ids)
+
+    def _kept(self) -> Tensor:
+        return self.index.flatten().nonzero().squeeze(1)
 
 
 def _plain(index: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pyg_ext.kernels.interface import Message
 from pyg_ext.ops.routing import current_route, kernel_obstacle
 from pyg_ext.ops.structures import Edges
 
-_MAX_VALUES = 2**17  # edges × width, counting an edge's indices as four values, except at width 1
+_MAX_VALUES = 24_000  # edges × width, counting an edge's indices as four values, except at width 1
 _MAX_NORMALIZED_EDGES = 256  # a built graph knows its degrees, so it pays sooner
 
 
@@ -30,14 +30,18 @@ def tiny_sum(edges: Edges, message: Message, averages: bool, bias: Tensor | None
     """`sum_messages` without edge features, or the mean."""
     x, weight, source_scale, target_scale, _ = message
     edges.check_device(x)
-    edges.check_if_readable()
+    edges.check_sources(x)
     source, target = edges.ends()
     if source.dtype != torch.int64:
         source, target = source.long(), target.long()
     x = x if source_scale is None else x * source_scale.unsqueeze(1)
-    sent = x.index_select(0, source)
-    sent = sent if weight is None else sent * weight.unsqueeze(1)
-    out = sent.new_zeros(edges.num_targets, x.size(1)).index_add_(0, target, sent)
+    try:
+        sent = x.index_select(0, source)
+        sent = sent if weight is None else sent * weight.unsqueeze(1)
+        out = sent.new_zeros(edges.num_targets, x.size(1)).index_add_(0, target, sent)
+    except (IndexError, RuntimeError):  # torch checks the bounds, but names no cause
+        edges.check_if_readable()
+        raise
     if averages:
         out = out / torch.bincount(target, minlength=edges.num_targets).clamp_(min=1).unsqueeze(1)
     out = out if target_scale is None else out * target_scale.unsqueeze(1)

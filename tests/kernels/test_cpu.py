@@ -9,7 +9,7 @@ import torch
 
 from pyg_ext import ops
 from pyg_ext.kernels import cpu
-from pyg_ext.kernels.cpu import dense, threads
+from pyg_ext.kernels.cpu import memory, products, threads
 from pyg_ext.kernels.interface import Form
 from tests.kernels.test_parity import check_aggregate, check_attention, edges_of
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients
@@ -33,13 +33,43 @@ def test_nan_stays_in_its_own_segment():
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize("shape", [(1, 1, 47), (1003, 300, 47), (47, 5003, 47), (5, 0, 47), (0, 5, 47)], ids=str)
 def test_matmul(monkeypatch, own, shape):
-    monkeypatch.setattr(dense, "_OWN_MATMUL", own)
+    monkeypatch.setattr(products, "_OWN_MATMUL", own)
     height, depth, width = shape
     right, bias = torch.randn(width, depth).t(), torch.randn(width)
     for left in (torch.randn(height, depth), torch.randn(depth, height).t(), torch.randn(1).expand(height, depth)):
         expected = left.double() @ right.double()
         with torch_threads(3):
             assert_agree([cpu.matmul(left, right), cpu.matmul(left, right, bias)], [expected, expected + bias])
+
+
+@pytest.mark.parametrize("shape", [(70_001, 1), (1500, 47), (500, 3, 50)], ids=str)
+def test_column_sums(shape):
+    x = torch.randn(shape)
+    with torch_threads(3):
+        assert_agree(cpu.column_sums(x), x.double().sum(0))
+
+
+def test_a_block_is_reused_only_once_nothing_can_reach_it():
+    memory.spare.clear()
+    first = memory.empty(torch.float32, 1 << 20)
+    address, views = first.data_ptr(), [first[5:], first.numpy()[5:], first.untyped_storage()]
+    del first
+    while views:
+        assert memory.empty(torch.float32, 1 << 20).data_ptr() != address
+        views.pop()
+    both = memory.empty(torch.int32, 1 << 20), memory.empty(torch.float32, 1 << 20)
+    assert address in [tensor.data_ptr() for tensor in both]
+
+
+def test_spare_blocks_are_bounded_and_give_way_to_new_ones(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_SPARE_BYTES", 13 << 20)
+    memory.spare.clear()
+    tensors = [memory.empty(torch.float32, size << 20) for size in (1, 1, 1, 1, 1, 4)]
+    del tensors
+    assert [block.nbytes >> 20 for block in memory.spare] == [4, 4, 4]
+    larger = memory.empty(torch.float32, 2 << 20)
+    assert [block.nbytes >> 20 for block in memory.spare] == [4]
+    assert larger.nbytes == 8 << 20
 
 
 def attend_on_a_large_graph():

@@ -13,7 +13,7 @@ from pyg_ext.kernels.interface import Dropout, Form, Message, Score
 from pyg_ext.ops import routing
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.attention import node_scores, softmax_and_sum
-from tests.kernels.test_parity import check, check_aggregate, check_attention, edges_of, segments_of
+from tests.kernels.test_parity import check, check_aggregate, check_attention, check_sequences, edges_of, segments_of
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +70,12 @@ def test_rows_that_are_merged_in_several_rounds(device, dtype):
         # Without returned weights, the additive form takes its shorter backward.
         options = {torch.float32: NONE, torch.float64: ALL, torch.float16: [True] * 4 + [False]}[dtype]
         check_everything(graph, SMALL_SHAPE, device, dtype, [options])
+
+
+def test_sequences_with_padding(device):
+    with poisoned_memory():
+        for by_ptr in (False, True):
+            check_sequences(GRAPH, SMALL_SHAPE, by_ptr, device)
 
 
 def test_nothing_to_do(device):

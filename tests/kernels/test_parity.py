@@ -10,7 +10,8 @@ from pyg_ext import ops
 from pyg_ext.kernels.interface import Form, Message, Score
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.attention import node_scores, softmax_and_sum
-from pyg_ext.ops.structures import Edges, Groups, Offsets
+from pyg_ext.ops.ragged import ragged_scores
+from pyg_ext.ops.structures import Edges, Groups, Offsets, Padded
 from tests.support import (
     HEAD_SHAPES,
     SMALL_SHAPE,
@@ -80,6 +81,20 @@ def check_attention(graph, form, shape, options, device, dtype=torch.float32, to
     check(attend, [value, bias, source, target, edge if with_edge else None, vector], device, dtype, tolerance)
 
 
+def check_sequences(graph, shape, by_ptr, device, dtype=torch.float32):
+    """The dot products alone, and attention over padded sequences."""
+    segments, (queries, width) = segments_of(graph, by_ptr, device), shape
+    count, where = segments.num_rows, {"ptr" if by_ptr else "batch": segments.index}
+    check(lambda *x: ragged_scores(*x, **where), [(count, *shape), (segments.num_edge_ids, width)], device, dtype)
+    padded = Padded((torch.rand(count, 11, generator=torch.Generator().manual_seed(4)) < 0.7).to(device))
+
+    def attend(value, *parts):
+        return softmax_and_sum(padded, Score(Form.DOT, 0.2, *parts), value, with_weights=True)
+
+    shapes = [(count * 11, max(width - 2, 1)), (count * 11, width), (count, *shape), (count * 11, queries)]
+    check(attend, shapes, device, dtype)
+
+
 flags = st.tuples(*[st.booleans()] * 5)
 
 
@@ -95,6 +110,12 @@ def test_aggregate(device, width, graph, loops, options):
 def test_attention(device, form, shape, graph, options):
     # Where a gradient is exactly 0, rounding leaves a little for each channel.
     check_attention(graph, form, shape, options, device, tolerance=1e-4 if shape[1] > 100 else None)
+
+
+@pytest.mark.parametrize("shape", [SMALL_SHAPE, (1, 150)], ids=str)
+@given(graph=graphs(bipartite=True), by_ptr=st.booleans())
+def test_sequences(device, shape, graph, by_ptr):
+    check_sequences(graph, shape, by_ptr, device)
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES, ids=str)
@@ -144,6 +165,7 @@ def test_hubs_that_are_cut_into_pieces(device, threads, variant):
         for form in Form:
             check_attention(graph, form, SMALL_SHAPE, [variant] + [True] * 4, device, tolerance=5e-4)
             check_attention(graph, form, SMALL_SHAPE, [variant] + [False] * 4, device, tolerance=5e-4)
+        check_sequences(graph, SMALL_SHAPE, variant, device)
         segments = segments_of(graph, variant, device)
         check(lambda src: ops.segment_softmax(src, **{segments.name: segments.index}), [(60_000, 3)], device)
 

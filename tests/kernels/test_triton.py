@@ -91,6 +91,7 @@ def test_rows_that_are_merged_in_several_rounds(interpreted, dtype):
     "test",
     [
         corners.test_nothing_to_do,
+        corners.test_sequences_with_padding,
         corners.test_strided_and_mixed_inputs,
         corners.test_hidden_and_infinite_values_stay_in_their_rows,
         corners.test_dropout_has_the_bits_of_the_reference,

@@ -159,7 +159,7 @@ def test_the_report_says_what_was_left_and_why():
     model = torch.nn.ModuleDict(
         {
             "stock": pyg.GCNConv(3, 3),
-            "max": pyg.SAGEConv(3, 3, aggr="max"),
+            "std": pyg.SAGEConv(3, 3, aggr="std"),
             "mine": Mine(3, 3),
             "other": pyg.ChebConv(3, 3, 2),
             "ours": pyg_ext.nn.GATConv(3, 3),
@@ -172,7 +172,7 @@ def test_the_report_says_what_was_left_and_why():
     pyg_ext.accelerate(model, report=decisions.append)
     assert [str(decision) for decision in decisions] == [
         "swapped stock (GCNConv)",
-        "swapped max (SAGEConv), but not fused: the aggregation is MaxAggregation, and the kernels only sum or average",
+        "swapped std (SAGEConv), but not fused: the aggregation is StdAggregation, for which this layer has no kernel",
         "left    mine (Mine): it is a subclass of GCNConv, and may compute something else",
         "left    other (ChebConv): pyg_ext has no such layer",
         "left    ours (GATConv): it is from pyg_ext already",

@@ -60,7 +60,7 @@ def test_compiled_dropout_and_returned_attention():
     assert_agree(weights, 2 * expected * (weights != 0))
 
 
-@pytest.mark.parametrize(("name", "options"), [("SAGEConv", {"aggr": "max"}), ("GATConv", {"aggr": "max"})])
+@pytest.mark.parametrize(("name", "options"), [("SAGEConv", {"aggr": "std"}), ("GATConv", {"aggr": "max"})])
 def test_compiled_message_passing(name, options):
     (ours, stock), args = twins(name, **options), inputs(12, 60, None)
     assert_agree(results(torch.compile(ours, backend="eager", fullgraph=True), *args), results(stock, *args))

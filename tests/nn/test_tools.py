@@ -198,7 +198,7 @@ def test_step_replaced_on_an_instance(step):
 
 def test_each_other_reason_not_to_fuse_is_named():
     x, edge_index = sample()
-    assert_not_fused(build(pyg_ext.nn, "SAGEConv", aggr="max"), "MaxAggregation", x, edge_index)
+    assert_not_fused(build(pyg_ext.nn, "SAGEConv", aggr="std"), "StdAggregation", x, edge_index)
     assert_not_fused(build(pyg_ext.nn, "GCNConv", decomposed_layers=2), "decomposed_layers", x, edge_index)
     layer = build(pyg_ext.nn, "GCNConv")
     layer.aggr_module.register_forward_hook(lambda *args: None)

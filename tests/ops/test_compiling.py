@@ -8,6 +8,7 @@ from pyg_ext import ops
 from pyg_ext.kernels.interface import Form, Score
 from pyg_ext.ops.attention import softmax_and_sum
 from pyg_ext.ops.projection import linear
+from pyg_ext.ops.ragged import ragged_scores
 from pyg_ext.ops.structures import Edges
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, with_gradients
 
@@ -26,6 +27,8 @@ def every_operation(edge_index, ptr, x, weight, vector, projection):
         softmax_and_sum(edges, Score(Form.GATV2, 0.2, None, heads, None, vector), heads, vector)[0],
         ops.segment_softmax(weight, edge_index[1], num_nodes=nodes),
         ops.ragged_attention(heads[:2], heads[:, 0], heads[:, 1, :3], ptr=ptr),
+        ragged_scores(heads[:2], heads[:, 0], ptr=ptr),
+        *ops.attend(heads, heads, context_mask=heads[:, None, :, 0] > 0, return_weight=True),
     ]
 
 

@@ -18,10 +18,9 @@ from tests.sequences import (
     grouping,
     leaves,
     loop_attention,
-    threads,
     torch_scatter,
 )
-from tests.support import assert_agree, with_gradients
+from tests.support import assert_agree, torch_threads, with_gradients
 
 
 def operands(sizes, shape=SMALL, **kind):
@@ -134,14 +133,14 @@ def test_nan_shows_in_its_own_sequence_alone(device, route):
 def test_one_long_sequence_among_threads(device, form, sizes, hidden):
     inputs = operands(sizes, device=device, dtype=torch.float64)  # float32 would blur tiny weights
     inputs[3].data[:hidden, 0] = -torch.inf  # so that some thread's whole share is hidden
-    with threads(3), backend("fused"):
+    with torch_threads(3), backend("fused"):
         assert_matches_loop(inputs if hidden else inputs[:3], *grouping(sizes, form, device))
 
 
 def test_the_fused_route_repeats_bit_for_bit(device):
     sizes = (2, 100_003, 0, 5)
     inputs, (_, where) = operands(sizes, device=device)[:3], grouping(sizes, "unsorted", device)
-    with threads(3), backend("fused"):
+    with torch_threads(3), backend("fused"):
         first, second = (
             with_gradients([ragged_attention(*inputs, *where), ragged_scores(*inputs[:2], *where)], inputs)
             for _ in range(2)

@@ -7,8 +7,8 @@ from torch_geometric.utils import softmax as pyg_softmax
 from pyg_ext import backend
 from pyg_ext.ops import scatter_softmax, segment_argmax, segment_log_softmax, segment_softmax
 from tests import sequences
-from tests.sequences import LENGTHS, each_form, each_route, grouping, leaves, loop_softmax, threads, torch_scatter
-from tests.support import WIDTHS, assert_agree, with_gradients
+from tests.sequences import LENGTHS, each_form, each_route, grouping, leaves, loop_softmax, torch_scatter
+from tests.support import WIDTHS, assert_agree, torch_threads, with_gradients
 
 TOTAL = sum(LENGTHS)
 INF = torch.inf
@@ -137,7 +137,7 @@ def test_one_long_segment_among_threads(device, form, log, width):
     sizes = (2, 150_001, 0, 5)
     src = 3 * torch.randn(sum(sizes), width, device=device, dtype=torch.float64)  # float32 would blur tiny weights
     src[2:90_000] = -INF  # so that some thread's whole share is hidden
-    with threads(3), backend("fused"):
+    with torch_threads(3), backend("fused"):
         assert_matches_loop(src.requires_grad_(), *grouping(sizes, form, device), log)
 
 

@@ -10,9 +10,11 @@ from pyg_ext.kernels.cpu.activating import (
 from pyg_ext.kernels.cpu.aggregation import aggregate, edge_gradients
 from pyg_ext.kernels.cpu.attending import attention
 from pyg_ext.kernels.cpu.attending_backward import attention_backward
-from pyg_ext.kernels.cpu.building import build_graph, fingerprint, group, unchanged
-from pyg_ext.kernels.cpu.dense import MIN_MATMUL_WORK, matmul, node_scores, node_scores_backward
+from pyg_ext.kernels.cpu.building import build_graph, fingerprint, group, inverse_counts, unchanged
+from pyg_ext.kernels.cpu.comparing import extremes, extremes_backward, segment_argmax
 from pyg_ext.kernels.cpu.dropping import dropout
+from pyg_ext.kernels.cpu.products import MIN_MATMUL_WORK, column_sums, matmul, segment_dots, segment_dots_backward
+from pyg_ext.kernels.cpu.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cpu.softmax import segment_softmax, segment_softmax_backward
 
 __all__ = [
@@ -25,14 +27,21 @@ __all__ = [
     "attention",
     "attention_backward",
     "build_graph",
+    "column_sums",
     "dropout",
     "edge_gradients",
+    "extremes",
+    "extremes_backward",
     "fingerprint",
     "group",
+    "inverse_counts",
     "matmul",
     "moments",
     "node_scores",
     "node_scores_backward",
+    "segment_argmax",
+    "segment_dots",
+    "segment_dots_backward",
     "segment_softmax",
     "segment_softmax_backward",
     "unchanged",

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import kernel, record
-from pyg_ext.kernels.cpu.layout import Layout, empty, tiling
+from pyg_ext.kernels.cpu.layout import Layout, tiling
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import share
 from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.vector import dropped, exp, where

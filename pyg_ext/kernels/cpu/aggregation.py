@@ -6,7 +6,8 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.cpu.jit import kernel, record
-from pyg_ext.kernels.cpu.layout import Tiling, tiling, zeros
+from pyg_ext.kernels.cpu.layout import Tiling, tiling
+from pyg_ext.kernels.cpu.memory import per_edge
 from pyg_ext.kernels.cpu.rows import Rows, plan_rows
 from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import head_sums, where
@@ -28,6 +29,11 @@ class _Message(NamedTuple):
             return self.x[neighbor, 0, c]
         joined = self.x[neighbor, 0, c] + self.edge_attr[edge, 0, c]
         return where(joined < 0, 0, joined)
+
+    def plain(self, neighbor: int, c: int) -> Any:
+        """The message, if it depends on no edge's own values."""
+        content = self.x[neighbor, 0, c]
+        return self.neighbor_scale[neighbor] * content if self.neighbor_scale.given else content
 
     def factor(self, neighbor: int, edge: int) -> Any:
         weight = self.weight[edge] if self.weight.given else self.weight.zeros + 1
@@ -51,11 +57,19 @@ def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor
 
 @kernel
 def _aggregate(part: int, rows: Rows, message: _Message, is_far: bool, bias: Any, out: Any) -> None:
+    # With nothing to wait for but the last addition, two sums advance side by side.
+    is_plain = not (is_far or message.weight.given or message.edge_attr.given)
     for row in rows.of_part(part):
         start, stop, slot = rows.piece(part, row)
         for c in out.channels:
-            total = out.zeros
-            for entry in range(start, stop):
+            total, paired = out.zeros, start
+            if is_plain:
+                paired, other = stop - (stop - start) % 2, out.zeros
+                for entry in range(start, paired, 2):
+                    total += message.plain(rows.neighbor.at(entry), c)
+                    other += message.plain(rows.neighbor.at(entry + 1), c)
+                total += other
+            for entry in range(paired, stop):
                 upcoming = rows.upcoming(entry)
                 if is_far:
                     prefetch(message.x, (rows.neighbor.at(upcoming), 0, c))
@@ -71,8 +85,8 @@ def _aggregate(part: int, rows: Rows, message: _Message, is_far: bool, bias: Any
 def edge_gradients(graph: Graph, message: Message, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     dtype, width, ids = grad.dtype, grad.size(1), graph.num_edge_ids
     tiles, rows = tiling(dtype, 1, width), plan_rows(graph.by_target, width).rows
-    dots, scaled = zeros(dtype, ids), zeros(dtype, ids)
-    grad_attr = None if message.edge_attr is None else zeros(dtype, ids, width)
+    dots, scaled = per_edge(graph.by_target, dtype, ids), per_edge(graph.by_target, dtype, ids)
+    grad_attr = None if message.edge_attr is None else per_edge(graph.by_target, dtype, ids, width)
     results = tiles.per_head(dots), tiles.per_head(scaled), tiles.full(grad_attr)
     _edge_gradients(rows.parts, rows, _described(message, tiles), tiles.full(grad), *results)
     return dots, scaled, grad_attr

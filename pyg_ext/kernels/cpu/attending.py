@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
+from pyg_ext.kernels.cpu import many_queries
 from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import inline, kernel
-from pyg_ext.kernels.cpu.layout import Tiling, empty, zeros
+from pyg_ext.kernels.cpu.layout import Tiling
+from pyg_ext.kernels.cpu.memory import empty, per_edge
 from pyg_ext.kernels.cpu.rows import Plan, Rows, plan_rows
 from pyg_ext.kernels.cpu.scores import described, fetch_row
 from pyg_ext.kernels.cpu.softmax_terms import inverse_of, maximum, shift_of
 from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import dropped, exp
-from pyg_ext.kernels.interface import Attended, Dropout, Form, Score
+from pyg_ext.kernels.interface import Attended, Dropout, Form, Score, softmax_shift
 
 
 def attention(
@@ -28,12 +30,14 @@ def attention(
     for_backward: bool,
     with_weights: bool,
 ) -> Attended:
+    if many_queries.serves(graph, score, value):
+        return many_queries.attention(graph, score, value, for_backward, with_weights)
     scorer, tiles = described(score, value)
     dtype, (heads, channels) = value.dtype, tiles.full.sizes
     plan = plan_rows(graph.by_target, heads * channels)
     output, stats = plan.result(dtype, heads, channels), plan.result(dtype, 2, heads)
     unbiased = plan.result(dtype, heads, channels) if for_backward else None
-    weights = per_edge(graph, dtype, heads) if with_weights else None
+    weights = per_edge(graph.by_target, dtype, graph.num_edge_ids, heads) if with_weights else None
     _attend(
         plan.rows.parts,
         plan.rows,
@@ -49,11 +53,6 @@ def attention(
     )
     result = Attended(output, unbiased, stats, weights)
     return _merged(result, plan, graph.by_target) if plan.cuts else result
-
-
-def per_edge(graph: Graph, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Room for one result an edge id, zeroed if a kernel will skip some."""
-    return (empty if graph.by_target.num_entries == graph.num_edge_ids else zeros)(dtype, graph.num_edge_ids, *shape)
 
 
 def row_buffer(plan: Plan, tiles: Tiling, dtype: torch.dtype) -> list[Any]:
@@ -120,7 +119,7 @@ def _merged(result: Attended, plan: Plan, csr: Csr) -> Attended:
         slots = [piece.slot for piece in pieces]
         shifts, inverses = stats[slots].unbind(1)
         closed = inverses == 0
-        shift = shifts.masked_fill(closed, -math.inf).amax(0).nan_to_num(math.nan, math.inf, 0.0)
+        shift = softmax_shift(shifts.masked_fill(closed, -math.inf).amax(0))
         sums = ((shifts - shift).exp() / inverses).masked_fill(closed, 0.0)
         all_closed = closed.all(0)
         inverse = sums.sum(0).reciprocal().masked_fill(all_closed, 0.0)

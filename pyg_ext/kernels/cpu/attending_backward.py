@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pyg_ext.graph import Graph
+from pyg_ext.kernels.cpu import many_queries
 from pyg_ext.kernels.cpu.aggregation import aggregate
-from pyg_ext.kernels.cpu.attending import per_edge, row_buffer, weighted_sum
+from pyg_ext.kernels.cpu.attending import row_buffer, weighted_sum
 from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import inline, kernel, record
-from pyg_ext.kernels.cpu.layout import Tiling, empty, tiling, zeros
+from pyg_ext.kernels.cpu.layout import Tiling, tiling
+from pyg_ext.kernels.cpu.memory import empty, per_edge, zeros
 from pyg_ext.kernels.cpu.rows import Rows, plan_rows, share
 from pyg_ext.kernels.cpu.scores import Dot, Gatv2, bend, described, fetch_row, head_dots
 from pyg_ext.kernels.cpu.threads import count_parts
@@ -65,6 +67,8 @@ def attention_backward(
     *,
     with_edge: bool,
 ) -> AttentionGradients:
+    if many_queries.serves(graph, score, value):
+        return many_queries.attention_backward(graph, score, value, grad, grad_weights, with_edge)
     scorer, tiles = described(score, value)
     full, per_head = tiles.full, tiles.per_head
     values = (tiles.shared if score.form == Form.DOT else full)(value)
@@ -91,7 +95,7 @@ def _over_graph(
     # Each thread sums for the targets on its own, unless that takes more memory than one number an edge.
     private = additive and not with_edge and rows.parts * num_targets <= max(rows.num_entries, num_targets)
     by_part = zeros(dtype, rows.parts, num_targets, heads) if private else None
-    by_edge = None if private else per_edge(graph, dtype, heads)
+    by_edge = None if private else per_edge(graph.by_target, dtype, graph.num_edge_ids, heads)
     results = tiles.full(grad_value), per_head(by_source), per_head(by_part), per_head(by_edge)
     _sweep_sources(rows.parts, rows, scorer, softmax, targets, num_targets, row_buffer(plan, tiles, dtype), *results)
 
@@ -168,7 +172,7 @@ def _through_gatv2(
     dtype, (heads, channels), full = grad_value.dtype, tiles.full.sizes, tiles.full
     sources, targets = (plan_rows(csr, heads * channels) for csr in (graph.by_source, graph.by_target))
     grad_target = targets.result(dtype, heads, channels).zero_()
-    grad_edge = per_edge(graph, dtype, heads, channels) if with_edge else None
+    grad_edge = per_edge(graph.by_target, dtype, graph.num_edge_ids, heads, channels) if with_edge else None
     grad_vector = zeros(dtype, max(sources.rows.parts, targets.rows.parts), heads, channels)
     swapped = score._replace(source=score.target, target=score.source)
     shared = tiles.per_head(grad_scores), full(grad_vector)
@@ -211,9 +215,9 @@ def _over_segments(
 ) -> AttentionGradients:
     dtype, (heads, channels), width = score.target.dtype, tiles.full.sizes, score.target.size(2)
     keys, plan = tiling(dtype, heads, width, channels), plan_rows(graph.by_target, heads * channels)
-    grad_value, grad_key = empty(dtype, graph.num_edge_ids, channels), empty(dtype, graph.num_edge_ids, width)
+    grad_value, grad_key = (per_edge(graph.by_target, dtype, graph.num_edge_ids, size) for size in (channels, width))
     grad_query = plan.result(dtype, heads, width)
-    grad_edge = per_edge(graph, dtype, heads) if with_edge else None
+    grad_edge = per_edge(graph.by_target, dtype, graph.num_edge_ids, heads) if with_edge else None
     results = tiles.shared(grad_value), keys.shared(grad_key), keys.full(grad_query), tiles.per_head(grad_edge)
     _sweep_segments(plan.rows.parts, plan.rows, scorer, softmax, row_buffer(plan, tiles, dtype), *results)
     return AttentionGradients(grad_value, grad_key, plan.summed(grad_query), grad_edge, None)

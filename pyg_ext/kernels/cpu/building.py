@@ -1,6 +1,7 @@
 """Builds a CSR by counting sort, and tells whether its indices have changed since."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.cpu.jit import inline, kernel
-from pyg_ext.kernels.cpu.layout import empty, pointer
+from pyg_ext.kernels.cpu.layout import pointer
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.threads import count_parts
 
 _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -17,6 +19,7 @@ _memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 )
 _READ_ONLY = 0x100
 _KEEP_LOOPS = -1
+_MIN_SCATTERED = 1 << 15  # fewer elements are sorted at once
 
 
 def fingerprint(index: Tensor) -> int:
@@ -28,6 +31,19 @@ def fingerprint(index: Tensor) -> int:
 
 def unchanged(index: Tensor, known: int) -> bool:
     return fingerprint(index) == known
+
+
+def inverse_counts(rows: Csr, dtype: torch.dtype, root: bool) -> Tensor:
+    out = empty(dtype, rows.num_rows)
+    _invert_counts(1, pointer(rows.ptr), rows.num_rows, root, pointer(out))
+    return out
+
+
+@kernel
+def _invert_counts(part: int, ptr: Any, num_rows: int, root: bool, out: Any) -> None:
+    for row in range(num_rows):
+        count = ptr[row + 1] - ptr[row]
+        out[row] = 1 / (math.sqrt(count) if root else count) if count else 0
 
 
 class _Sort(NamedTuple):
@@ -48,19 +64,42 @@ def build_graph(source: Tensor, target: Tensor, num_sources: int, num_targets: i
     by_source = _Sort(ends[0], ends[1], num_sources, *map(pointer, arrays[1]))
     parts = min(count_parts(8 * num_ids), 2)
     _sort_both_ways(parts, parts, by_target, by_source, num_edges, _KEEP_LOOPS if num_loops is None else num_loops)
-    num_entries = int(arrays[0][0][-1])
+    num_entries = num_edges if num_loops is None else int(arrays[0][0].numpy()[-1])
     return Graph(Csr(*arrays[0], num_entries), Csr(*arrays[1], num_entries), num_ids)
 
 
 def group(index: Tensor, num_rows: int) -> Csr:
-    length, ids = index.size(0), _pointer_to_ids(index)
-    ptr, _, order = _allocate(num_rows, length)
-    _offsets_if_sorted(1, ids, length, num_rows, pointer(ptr))
-    if int(ptr[0]) == 0:
+    length, ptr = index.size(0), empty(torch.int64, num_rows + 1)
+    _offsets_if_sorted(1, _pointer_to_ids(index), length, num_rows, pointer(ptr))
+    if ptr.numpy()[0] == 0:
         return Csr(ptr, None, None, length)
+    return Scattered(index, num_rows) if length >= _MIN_SCATTERED else Csr(*_sorted(index, num_rows), length)
+
+
+class Scattered(Csr):
+    """Elements in no order, which are sorted only once a kernel walks them by segment."""
+
+    def __init__(self, index: Tensor, num_rows: int) -> None:
+        self.segment = empty(torch.int32, index.size(0)).copy_(index)
+        self.num_entries, self._num_rows, self.plans = index.size(0), num_rows, {}
+
+    @property
+    def num_rows(self) -> int:
+        return self._num_rows
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in ("ptr", "neighbor", "edge"):
+            raise AttributeError(name)
+        self.ptr, self.neighbor, self.edge = _sorted(self.segment, self._num_rows)
+        return getattr(self, name)
+
+
+def _sorted(index: Tensor, num_rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    length, ids = index.size(0), _pointer_to_ids(index)
+    ptr, order = empty(torch.int64, num_rows + 1), empty(_id_type(length), length)
     # The neighbour is written first, and the position then takes its place.
     _sort_one_way(1, _Sort(ids, ids, num_rows, pointer(ptr), pointer(order), pointer(order)), length)
-    return Csr(ptr, order, order, length)
+    return ptr, order, order
 
 
 def _pointer_to_ids(ids: Tensor) -> list[Any]:
@@ -68,8 +107,11 @@ def _pointer_to_ids(ids: Tensor) -> list[Any]:
 
 
 def _allocate(num_rows: int, num_ids: int) -> tuple[Tensor, Tensor, Tensor]:
-    id_type = torch.int32 if num_ids < 2**31 else torch.int64
-    return empty(torch.int64, num_rows + 1), empty(torch.int32, num_ids), empty(id_type, num_ids)
+    return empty(torch.int64, num_rows + 1), empty(torch.int32, num_ids), empty(_id_type(num_ids), num_ids)
+
+
+def _id_type(num_ids: int) -> torch.dtype:
+    return torch.int32 if num_ids < 2**31 else torch.int64
 
 
 @kernel

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pyg_ext.kernels.cpu.jit import kernel
-from pyg_ext.kernels.cpu.layout import empty, flat
+from pyg_ext.kernels.cpu.layout import flat
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import share
 from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.vector import dropped

@@ -8,7 +8,8 @@ from numba import types
 from torch import Tensor
 
 from pyg_ext.kernels.cpu.jit import kernel
-from pyg_ext.kernels.cpu.layout import Layout, empty, pointer
+from pyg_ext.kernels.cpu.layout import Layout, pointer
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import share
 from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.tiles import Axis, Tiles, prefetch

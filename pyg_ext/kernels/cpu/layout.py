@@ -1,16 +1,15 @@
-"""Describes tensors to kernels, and allocates their results."""
+"""Describes tensors to kernels."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numba import types
 from numba.core.registry import cpu_target
 from torch import Tensor
 
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.tiles import Axis, Tiles
 
 # The triple, the processor's name and its features, as Numba's settings leave them.
@@ -18,9 +17,6 @@ HOST: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 HAS_AVX512 = "+avx512f" in HOST[2]
 _TILE_BYTES = 512 if HAS_AVX512 else 256  # eight registers on x86, which leaves room for operands
 _MAX_TILE_HEADS = 16
-_HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
-_ALIGNMENT = 64
-_CPU = torch.device("cpu")
 
 _NUMBA_TYPES = {
     torch.float32: types.float32,
@@ -80,20 +76,6 @@ POINTERS = {dtype: Layout(types.CPointer(element)) for dtype, element in _NUMBA_
 def pointer(tensor: Tensor) -> list[Any]:
     """A tensor as plain numbers, indexed flat."""
     return POINTERS[tensor.dtype](tensor)
-
-
-def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-    """`torch.empty`, on huge pages where it is large: faulting in small pages costs more than most kernels do."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE_BYTES:
-        return torch.empty(shape, dtype=dtype, device=_CPU)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(memory[start : start + size].view(_NUMBA_TYPES[dtype].name).reshape(shape))
-
-
-def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
-    return empty(dtype, *shape).zero_()
 
 
 def _contiguous(tensor: Tensor) -> Tensor:

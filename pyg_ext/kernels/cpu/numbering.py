@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyg_ext.graph import check_node_count
 from pyg_ext.kernels.cpu.jit import inline, kernel
-from pyg_ext.kernels.cpu.layout import empty, pointer, tiling
+from pyg_ext.kernels.cpu.layout import pointer
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.tiles import prefetch
 
 _FREE = -1
@@ -30,19 +31,16 @@ def renumber_(keys: Tensor, known: Tensor, span: int) -> Tensor:
     merged[: len(known)] = known
     bits = _DIRECT if span <= _DIRECT_SLOTS_PER_KEY * count else (2 * count + 1).bit_length()
     table = empty(torch.int32, span if bits == _DIRECT else 1 << bits).fill_(_FREE)
-    lines = tiling(torch.int32, 1, 1).full(table)  # the same memory, as `prefetch` takes it
-    _renumber(1, pointer(table), lines, bits, pointer(keys), len(keys), pointer(merged), len(known), pointer(length))
+    _renumber(1, pointer(table), bits, pointer(keys), len(keys), pointer(merged), len(known), pointer(length))
     return merged[: int(length)].clone()
 
 
 @kernel
-def _renumber(
-    part: int, table: Any, lines: Any, bits: int, keys: Any, count: int, merged: Any, known: int, length: Any
-) -> None:
+def _renumber(part: int, table: Any, bits: int, keys: Any, count: int, merged: Any, known: int, length: Any) -> None:
     if bits == _DIRECT:
         length[0] = _renumber_directly(table, keys, count, merged, known)
     else:
-        length[0] = _renumber_hashed(table, lines, bits, keys, count, merged, known)
+        length[0] = _renumber_hashed(table, bits, keys, count, merged, known)
 
 
 @inline
@@ -59,12 +57,12 @@ def _renumber_directly(table: Any, keys: Any, count: int, merged: Any, known: in
 
 
 @inline
-def _renumber_hashed(table: Any, lines: Any, bits: int, keys: Any, count: int, merged: Any, known: int) -> int:
+def _renumber_hashed(table: Any, bits: int, keys: Any, count: int, merged: Any, known: int) -> int:
     for place in range(known - 1, -1, -1):
-        prefetch(lines, _home(merged[max(place - _PREFETCH_DISTANCE, 0)], bits))
+        prefetch(table, _home(merged[max(place - _PREFETCH_DISTANCE, 0)], bits))
         table[_slot_of(table, bits, merged, merged[place])] = place
     for at in range(count):
-        prefetch(lines, _home(keys[min(at + _PREFETCH_DISTANCE, count - 1)], bits))
+        prefetch(table, _home(keys[min(at + _PREFETCH_DISTANCE, count - 1)], bits))
         slot = _slot_of(table, bits, merged, keys[at])
         if table[slot] == _FREE:
             table[slot], merged[known] = known, keys[at]

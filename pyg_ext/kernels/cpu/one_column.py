@@ -11,26 +11,28 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr
+from pyg_ext.kernels.cpu.building import Scattered
 from pyg_ext.kernels.cpu.jit import inline, kernel, record
-from pyg_ext.kernels.cpu.layout import empty, flat, pointer, tiling
+from pyg_ext.kernels.cpu.layout import flat, pointer, tiling
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import Rows, plan_rows, share
 from pyg_ext.kernels.cpu.softmax_terms import inverse_of, maximum, score_gradient, shift_of
 from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.tiles import up_to
 from pyg_ext.kernels.cpu.vector import exp, head_maxima, head_sums, log, padded
+from pyg_ext.kernels.interface import softmax_shift
 
 _LANES = 16
-_MIN_SCATTERED = 1 << 15  # fewer elements don't repay the extra passes
 
 
 def serves(rows: Csr, src: Tensor) -> bool:
-    return src.size(1) == 1 and (rows.edge is None or rows.num_entries >= _MIN_SCATTERED)
+    return src.size(1) == 1 and (isinstance(rows, Scattered) or rows.edge is None)
 
 
 def softmax(rows: Csr, src: Tensor, logarithm: bool) -> tuple[Tensor, Tensor]:
     dtype, scalars = src.dtype, tiling(src.dtype, 1, 1).per_head
     out, stats = empty(dtype, *src.shape), empty(dtype, rows.num_rows, 2, 1)
-    if rows.edge is None:
+    if not isinstance(rows, Scattered):
         walk = plan_rows(rows, 1, may_cut=False).rows
         _consecutive(walk.parts, walk, flat(src, _LANES), logarithm, flat(out, _LANES), scalars(stats))
         return out, stats
@@ -38,7 +40,7 @@ def softmax(rows: Csr, src: Tensor, logarithm: bool) -> tuple[Tensor, Tensor]:
     parts, given = len(tables), (scalars(src), scalars(stats), scalars(tables))
     tables.fill_(-math.inf)
     _find_maxima(parts, elements, scalars(src), scalars(tables))
-    stats[:, 0] = tables.amax(0).nan_to_num(math.nan, math.inf, 0.0)
+    stats[:, 0] = softmax_shift(tables.amax(0))
     stats[:, 1] = 1
     tables.zero_()
     _weigh(parts, elements, *given, scalars(None), False, scalars(out))
@@ -50,7 +52,7 @@ def softmax(rows: Csr, src: Tensor, logarithm: bool) -> tuple[Tensor, Tensor]:
 
 def softmax_backward(rows: Csr, src: Tensor, stats: Tensor, grad: Tensor, logarithm: bool) -> Tensor:
     out, scalars = empty(src.dtype, *src.shape), tiling(src.dtype, 1, 1).per_head
-    if rows.edge is None:
+    if not isinstance(rows, Scattered):
         walk, given = plan_rows(rows, 1, may_cut=False).rows, (flat(src, _LANES), scalars(stats), flat(grad, _LANES))
         _consecutive_backward(walk.parts, walk, *given, logarithm, flat(out, _LANES))
         return out
@@ -113,22 +115,11 @@ class _Elements(NamedTuple):
         return part * self.num_segments + self.segment[at]
 
 
-def _scattered(rows: Csr, dtype: torch.dtype) -> tuple[_Elements, Tensor]:
+def _scattered(rows: Scattered, dtype: torch.dtype) -> tuple[_Elements, Tensor]:
     """The elements and room for the tables, which never outgrow the column."""
-    if "segments" not in rows.plans:
-        segments, walk = empty(torch.int32, rows.num_entries), plan_rows(rows, 1).rows
-        _name_segments(1, walk, pointer(segments))
-        rows.plans["segments"] = segments
     parts = min(count_parts(rows.num_entries), max(rows.num_entries // rows.num_rows, 1))
-    elements = _Elements(pointer(rows.plans["segments"]), rows.num_entries, rows.num_rows, parts)
+    elements = _Elements(pointer(rows.segment), rows.num_entries, rows.num_rows, parts)
     return elements, empty(dtype, parts, rows.num_rows, 1)
-
-
-@kernel
-def _name_segments(part: int, rows: Rows, segments: Any) -> None:
-    for row in range(rows.num_rows):
-        for entry in range(rows.ptr[row], rows.ptr[row + 1]):
-            segments[rows.edge.at(entry)] = row
 
 
 @kernel

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cpu.jit import inline, record
-from pyg_ext.kernels.cpu.layout import POINTERS, empty, pointer
+from pyg_ext.kernels.cpu.layout import POINTERS, pointer
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.threads import count_parts
 
 _ROW_COST = 4  # in edges

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cpu.jit import inline, kernel
-from pyg_ext.kernels.cpu.layout import empty, pointer
+from pyg_ext.kernels.cpu.layout import pointer
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import Implicit, Indexed, share
 from pyg_ext.kernels.cpu.threads import count_parts
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cpu import one_column
 from pyg_ext.kernels.cpu.jit import kernel
-from pyg_ext.kernels.cpu.layout import empty, tiling
+from pyg_ext.kernels.cpu.layout import tiling
+from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import Rows, plan_rows
 from pyg_ext.kernels.cpu.softmax_terms import inverse_of, maximum, score_gradient, shift_of
 from pyg_ext.kernels.cpu.tiles import prefetch

@@ -178,13 +178,16 @@ def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, tiles: Any, index: Any) -> Any:
-    """Starts to fetch `tiles[index]`. Any address is safe."""
+    """Starts to fetch `tiles[index]`, which may be a pointer's element too. Any address is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        access = _access(context, builder, signature, values)
+        start, offsets = values[0], values[1:]
+        if isinstance(tiles, Tiles):
+            access = _access(context, builder, signature, values)
+            start, offsets = access.start, access.lines()
         read, keep_close, data = INT32(0), INT32(3), INT32(1)
-        for offset in access.lines():
-            line = builder.bitcast(builder.gep(access.start, [offset]), cgutils.voidptr_t)
+        for offset in offsets:
+            line = builder.bitcast(builder.gep(start, [offset]), cgutils.voidptr_t)
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
         return context.get_dummy_value()
 

@@ -1,4 +1,4 @@
-"""The Triton back end: `interface.Kernels` without `matmul`.
+"""The Triton back end: `interface.Kernels`, less what only a CPU has.
 
 Rows are cut into pieces of bounded length (`pieces`). A program takes a tile of pieces × heads × channels (`tiles`)
 and walks their edges in step, so a sum over edges never leaves its thread and always has the same order. A row of
@@ -9,9 +9,10 @@ from pyg_ext.kernels.cuda.aggregation import aggregate, edge_gradients
 from pyg_ext.kernels.cuda.attending import attention
 from pyg_ext.kernels.cuda.attending_backward import attention_backward
 from pyg_ext.kernels.cuda.dropping import dropout
+from pyg_ext.kernels.cuda.products import column_sums, segment_dots, segment_dots_backward
 from pyg_ext.kernels.cuda.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
-from pyg_ext.kernels.cuda.structure import build_graph, group
+from pyg_ext.kernels.cuda.structure import build_graph, group, inverse_counts
 from pyg_ext.kernels.cuda.witness import fingerprint, unchanged
 
 __all__ = [
@@ -19,12 +20,16 @@ __all__ = [
     "attention",
     "attention_backward",
     "build_graph",
+    "column_sums",
     "dropout",
     "edge_gradients",
     "fingerprint",
     "group",
+    "inverse_counts",
     "node_scores",
     "node_scores_backward",
+    "segment_dots",
+    "segment_dots_backward",
     "segment_softmax",
     "segment_softmax_backward",
     "unchanged",

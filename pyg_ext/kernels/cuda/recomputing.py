@@ -246,9 +246,9 @@ def mix_heads(
 ) -> None:
     dtype: tl.constexpr = shares.dtype.element_ty
     element, block = take_rows(count, tile)
-    lanes, live = column_lanes(tile, block), element < count
-    first = tl.load(row_of + element, live, 0).to(tl.int64) * heads
+    lanes, row = column_lanes(tile, block), tl.load(row_of + element, element < count, -1)
+    first, live = row.to(tl.int64) * heads, row >= 0
     sums = zeros_by_step(tile, dtype)
     for head in range(heads):
         sums += tl.load(shares + element * heads + head, live, 0.0) * read(by_segment, first + head, live, lanes, dtype)
-    write(out, element, live, lanes, sums * tl.full((), factor, dtype))
+    write(out, element, element < count, lanes, sums * tl.full((), factor, dtype))

@@ -26,6 +26,10 @@ def group(index: Tensor, num_rows: int) -> Csr:
     return _sorted(index.int(), None, num_rows, index.size(0))
 
 
+def inverse_counts(rows: Csr, dtype: torch.dtype, root: bool) -> Tensor:
+    return rows.ptr.diff().to(dtype).pow(-0.5 if root else -1).nan_to_num(posinf=0.0)
+
+
 def row_of_each_id(rows: Csr, num_ids: int) -> Tensor:
     """The row that holds each edge id, or -1 if it is left out."""
     found = rows.plans.get("row of each id")

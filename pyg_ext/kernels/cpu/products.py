@@ -1,0 +1,169 @@
+"""Matrix products: a layer's projection, and one product for each segment."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import Csr
+from pyg_ext.kernels.cpu.jit import inline, kernel
+from pyg_ext.kernels.cpu.layout import HAS_AVX512, HOST, POINTERS, Layout, tiling
+from pyg_ext.kernels.cpu.memory import empty
+from pyg_ext.kernels.cpu.rows import Implicit, Rows, plan_rows, share
+from pyg_ext.kernels.cpu.threads import count_parts
+from pyg_ext.kernels.cpu.tiles import prefetch
+
+# On these processors MKL, which torch calls, leaves AVX-512 unused and runs at under half the speed.
+_OWN_MATMUL = HAS_AVX512 and HOST[1].startswith("znver") and torch.backends.mkl.is_available()
+MIN_MATMUL_WORK = 2**21 if _OWN_MATMUL else 2**23
+_PANEL_BYTES = 256 if HAS_AVX512 else 64  # six rows of this, and the operands, fill the registers
+_ROWS_PER_BLOCK = 96
+_DEPTH_PER_BLOCK = 128
+_MAX_PREFETCHED_WIDTH = 512  # of both factors together; a wider block would push the present one out of the cache
+_MIN_SUMMED = 1 << 16  # with fewer values, torch's lower overhead wins
+
+
+class _Product(NamedTuple):
+    """`out = left @ right + bias`, where `left` has any strides."""
+
+    left: Any
+    row_step: int
+    column_step: int
+    right: Any
+    right_values: Any  # the same memory, for prefetching a line at a time
+    width: int
+    bias: Any
+    out: Any
+
+
+def _described(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> _Product:
+    panels, values, right = _panels(out), POINTERS[left.dtype], right.contiguous()
+    factors = [values, left], *left.stride(), panels(right), values(right), right.size(-1)
+    return _Product(*factors, panels(bias), panels(out))
+
+
+def _panels(like: Tensor) -> Layout:
+    return tiling(like.dtype, 1, like.size(-1), tile_bytes=_PANEL_BYTES).full
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    (height, depth), width, dtype = left.shape, right.size(1), left.dtype
+    if not _OWN_MATMUL:
+        out = empty(dtype, height, width)
+        return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+    parts = count_parts(height * depth * width // 16)
+    if depth <= 4 * height * max(width // 1024, 1) or bias is not None:
+        out = empty(dtype, height, width)
+        _by_rows(parts, parts, height, depth, Implicit(), _described(left, right, bias, out))
+        return out
+    sums = empty(dtype, parts, height, width)
+    _by_depth(parts, parts, height, depth, Implicit(), _described(left, right, None, sums))
+    return sums.sum(0)
+
+
+@kernel
+def _by_rows(part: int, parts: int, height: int, depth: int, same: Any, product: _Product) -> None:
+    _multiply(product, share(part, parts, height), same, 0, range(depth), same, 0, False)
+
+
+@kernel
+def _by_depth(part: int, parts: int, height: int, depth: int, same: Any, product: _Product) -> None:
+    """For a weight's gradient. Each thread has a sum of its own."""
+    streams = height + product.width <= _MAX_PREFETCHED_WIDTH
+    _multiply(product, range(height), same, part * height, share(part, parts, depth), same, 0, streams)
+
+
+def column_sums(x: Tensor) -> Tensor:
+    if x.numel() < _MIN_SUMMED or not x.is_contiguous():
+        return x.sum(0)
+    flat, parts = x.flatten(1), count_parts(x.numel())
+    blocks, panels = empty(x.dtype, -(-len(x) // _DEPTH_PER_BLOCK), *x.shape[1:]), _panels(flat)
+    _sum_blocks(parts, parts, len(x), len(blocks), panels(flat), panels(blocks))
+    return blocks.sum(0)
+
+
+@kernel
+def _sum_blocks(part: int, parts: int, height: int, count: int, x: Any, out: Any) -> None:
+    for block in share(part, parts, count):
+        for c in x.channels:
+            total = x.zeros
+            for row in range(block * _DEPTH_PER_BLOCK, min((block + 1) * _DEPTH_PER_BLOCK, height)):
+                prefetch(x, (row + _DEPTH_PER_BLOCK, 0, c))
+                total += x[row, 0, c]
+            out[block, 0, c] = total
+
+
+def segment_dots(rows: Csr, query: Tensor, key: Tensor) -> Tensor:
+    return times_own_matrix(rows, key, query.mT)
+
+
+def segment_dots_backward(rows: Csr, query: Tensor, key: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return outer_sums(rows, grad, key), times_own_matrix(rows, grad, query)
+
+
+def times_own_matrix(rows: Csr, elements: Tensor, matrices: Tensor) -> Tensor:
+    """Each of `elements [T, K]` times its segment's one of `matrices [segments, K, W]`, as `[T, W]`."""
+    _, depth, width = matrices.shape
+    out, walk = empty(elements.dtype, elements.size(0), width), plan_rows(rows, depth * width // 16).rows
+    _times_own_matrix(walk.parts, walk, depth, Implicit(), _described(elements, matrices, None, out))
+    return out
+
+
+@kernel
+def _times_own_matrix(part: int, rows: Rows, depth: int, same: Any, product: _Product) -> None:
+    for segment in rows.of_part(part):
+        start, stop, _ = rows.piece(part, segment)
+        _multiply(product, range(start, stop), rows.edge, 0, range(depth), same, segment * depth, False)
+
+
+def outer_sums(rows: Csr, left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right` over each segment's rows of `left [T, K]` and `right [T, W]`, as `[segments, K, W]`."""
+    height, width = left.size(1), right.size(1)
+    plan = plan_rows(rows, height * width // 16)
+    out = plan.result(left.dtype, height, width)
+    _outer_sums(plan.rows.parts, plan.rows, height, Implicit(), _described(left.t(), right, None, out))
+    return plan.summed(out)
+
+
+@kernel
+def _outer_sums(part: int, rows: Rows, height: int, same: Any, product: _Product) -> None:
+    for segment in rows.of_part(part):
+        start, stop, slot = rows.piece(part, segment)
+        _multiply(product, range(height), same, slot * height, range(start, stop), rows.edge, 0, False)
+
+
+@inline
+def _multiply(
+    product: _Product, rows: Any, row_of: Any, out_base: int, inner: Any, inner_of: Any, right_base: int, streams: bool
+) -> None:
+    """The product of some rows and columns of `left`, which two columns of a CSR name, with rows of `right`.
+
+    With `streams`, the next block of both is fetched meanwhile.
+    """
+    left, row_step, column_step, right, right_values, width, bias, out = product
+    last = rows.stop - 1
+    for top in range(rows.start, rows.stop, _ROWS_PER_BLOCK):
+        for front in range(inner.start, max(inner.stop, inner.start + 1), _DEPTH_PER_BLOCK):
+            for c in out.channels:
+                for row in range(top, min(top + _ROWS_PER_BLOCK, rows.stop), 6):
+                    # Past the end, the last row stands in.
+                    a0, a1 = row_of.at(row) * row_step, row_of.at(min(row + 1, last)) * row_step
+                    a2, a3 = row_of.at(min(row + 2, last)) * row_step, row_of.at(min(row + 3, last)) * row_step
+                    a4, a5 = row_of.at(min(row + 4, last)) * row_step, row_of.at(min(row + 5, last)) * row_step
+                    t0 = t1 = t2 = t3 = t4 = t5 = out.zeros
+                    # Each group of rows fetches one line of the next block's panel.
+                    upcoming = (right_base + _DEPTH_PER_BLOCK) * width + c + (row - top) // 6 % 4 * 16
+                    for step in range(front, min(front + _DEPTH_PER_BLOCK, inner.stop)):
+                        k = inner_of.at(step)
+                        panel, at = right[right_base + k, 0, c], k * column_step
+                        if streams:
+                            prefetch(right_values, upcoming + k * width)
+                            prefetch(left, a5 + at + _DEPTH_PER_BLOCK * column_step)
+                        t0, t1, t2 = t0 + left[a0 + at] * panel, t1 + left[a1 + at] * panel, t2 + left[a2 + at] * panel
+                        t3, t4, t5 = t3 + left[a3 + at] * panel, t4 + left[a4 + at] * panel, t5 + left[a5 + at] * panel
+                    for done in range(row, min(row + 6, rows.stop)):
+                        r = out_base + row_of.at(done)
+                        if front > inner.start:
+                            t0 += out[r, 0, c]
+                        out[r, 0, c] = t0 + bias[0, 0, c] if bias.given and front == inner.start else t0
+                        t0, t1, t2, t3, t4 = t1, t2, t3, t4, t5

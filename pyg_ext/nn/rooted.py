@@ -1,0 +1,121 @@
+"""The two routes of the layers that join a node's own features to those of its neighbours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
+from torch_geometric.typing import Adj, Size
+
+from pyg_ext.kernels.interface import Message
+from pyg_ext.nn.adjacency import Adjacency
+from pyg_ext.nn.layer import as_dense, cast, promoted, widened
+from pyg_ext.nn.linear import movable_weight, project
+from pyg_ext.nn.summing import SummingLayer, by_node
+from pyg_ext.ops.aggregation import checked_edge_weight
+from pyg_ext.ops.extremes import extremes
+from pyg_ext.ops.normalization import degree_power
+from pyg_ext.ops.projection import linear
+from pyg_ext.ops.rooted import is_large, rooted_sum, suits_rooted_sum
+from pyg_ext.ops.routing import is_transformed
+from pyg_ext.ops.structures import Edges
+
+_SIGNS = {MaxAggregation: 1, MinAggregation: -1}
+
+
+class RootedLayer(SummingLayer):
+    _fused_aggregations = (*SummingLayer._fused_aggregations, *_SIGNS)
+
+    def _neighbors(
+        self,
+        x: tuple[Tensor, Tensor | None],
+        edge_index: Adj,
+        size: Size,
+        lin: Any,
+        root: Any,
+        **weights: Tensor | None,
+    ) -> Tensor:
+        """`lin` of each target's aggregated neighbours, plus `root` of its own features, on either route.
+
+        If `root` is a tensor, it is the factor by which those features join the neighbours, before `lin`.
+        A layer whose `message` takes `edge_weight` passes it in `weights`.
+        """
+        source, target = x
+        count = None if target is None else self._count_nodes(target)
+        adjacency = Adjacency(edge_index, self.flow, self._count_nodes(source), count, size)
+        edges = adjacency.edges
+        own = None if root is None else target
+        if own is not None:
+            adjacency.check_targets(own, self.node_dim)
+        # PyG applies the values of a torch.sparse matrix in every layer, and a SparseTensor's only in weighted ones.
+        uses_values = adjacency.is_matrix and (bool(weights) or isinstance(edge_index, Tensor))
+        given = adjacency.values if uses_values else weights.get("edge_weight")
+        weight = None if given is None else checked_edge_weight(given, edges.index)
+        dtype = promoted(source.dtype, given)
+
+        sign = _SIGNS.get(type(self._modules.get("aggr_module")))
+        if sign and (adjacency.is_matrix or weight is not None or not source.is_cpu):
+            fuses = self._fuses("only a CPU has kernels for maxima and minima, over an 'edge_index' without weights")
+        else:
+            fuses = self._fuses(self._obstacle_to_summing(source, adjacency))
+        matrix = movable_weight(lin, source) if fuses and not sign and dtype == source.dtype else None
+        message = Message(source, weight)
+        if matrix is not None and own is source and is_large(source):
+            root_weight = root if isinstance(root, Tensor) else _weight_without_bias(root, source)
+            if root_weight is not None and suits_rooted_sum(message, matrix, root_weight):
+                scale = degree_power(edges, -1, source) if self._averages() else None
+                return rooted_sum(edges, message._replace(row_scale=scale), matrix, lin.bias, root_weight)
+        if matrix is not None and not isinstance(root, Tensor):
+            own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+            out = self._projected_sum(edges, message, matrix, lin.bias)
+            return out if own is None else _add_into(out, own)
+
+        if not fuses:
+            out = self._propagate_pair(x, adjacency, dtype, weights)
+        elif sign:
+            out = by_node(as_dense(source), lambda rows: extremes(edges, rows, sign))
+        else:
+            out = self._sum(edges, message, dtype)
+        if isinstance(root, Tensor):
+            return project(lin, out if own is None else out.addcmul(as_dense(own), root))
+        out = project(lin, out)
+        return out if own is None else out + project(root, own)
+
+    def _projected_sum(self, edges: Edges, message: Message, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        """Sums on the narrower side of the projection."""
+        x = message.x
+        if x.layout != torch.strided or (matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets):
+            return self._sum(edges, Message(linear(x, matrix), message.weight), x.dtype, bias)
+        return linear(self._sum(edges, message, x.dtype), matrix, bias)
+
+    def _propagate_pair(
+        self, x: tuple[Tensor, Tensor | None], adjacency: Adjacency, dtype: torch.dtype, weights: dict[str, Any]
+    ) -> Tensor:
+        source, target, edges = as_dense(x[0]), x[1], adjacency.edges
+        edges.check_device(source)
+        edges.check_if_readable()
+        if adjacency.is_matrix:
+            return self.propagate(adjacency.given, x=(source, target), size=None, **weights)
+        is_plain_sum = (
+            type(self._modules.get("aggr_module")) in (SumAggregation, MeanAggregation) and source.is_floating_point()
+        )
+        source = widened(source) if is_plain_sum else source
+        size = (edges.num_sources, edges.num_targets)
+        if self.decomposed_layers > 1:  # PyG can't cut a pair into chunks
+            out = self.propagate(edges.index.long(), x=source, size=size, **weights)
+        else:
+            pair = (source, target)
+            out = self.propagate(
+                cast(adjacency.given, torch.long), x=pair, size=size if target is None else None, **weights
+            )
+        return cast(out, dtype) if is_plain_sum else out
+
+
+def _weight_without_bias(module: Any, x: Tensor) -> Tensor | None:
+    weight = movable_weight(module, x)
+    return weight if weight is not None and module.bias is None else None
+
+
+def _add_into(fresh: Tensor, other: Tensor) -> Tensor:
+    fits = fresh.dtype == other.dtype and fresh.shape == other.shape and not is_transformed()
+    return fresh.add_(other) if fits else fresh + other
