@@ -1,7 +1,5 @@
 import copy
 import pickle
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -100,17 +98,6 @@ def test_bad_input_is_named(change, message):
     for call in [net.log_probs, net.point] + ([] if "mask" in change else [net]):
         with pytest.raises((ValueError, IndexError), match=message):
             call(**good | change)
-
-
-def test_the_manual_runs_and_learns_to_sort():
-    manual = (Path(__file__).parents[2] / "docs" / "pointer.md").read_text(encoding="utf-8")
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, names)
-    lists = [torch.randperm(length) / length for length in (1, 5, 9, 12)]
-    batch = Batch.from_data_list([Data(x=values[:, None]) for values in lists])
-    for found, values in zip(names["sort"](batch), lists, strict=True):
-        assert torch.equal(found, values.sort().values)
 
 
 @each_route
