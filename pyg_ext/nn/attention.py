@@ -90,6 +90,7 @@ class AttentionLayer(Layer):
             raise ValueError("'edge_attr' follows the order of a sparse adjacency, which must be coalesced COO, or CSR")
         if self.lin_edge is not None:
             edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
+            edge_attr = edge_attr.squeeze(1) if edge_attr.dim() == 3 else edge_attr
             check_tensor(edge_attr, "edge_attr", edges.index, edges=edges.index.size(1), features=None)
         # PyG groups an edge_index by its second row, whatever the flow.
         return with_loop_features(edges, edge_attr, self.fill_value, group_row=0 if adjacency.is_matrix else 1)

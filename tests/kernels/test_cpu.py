@@ -66,9 +66,9 @@ def test_spare_blocks_are_bounded_and_give_way_to_new_ones(monkeypatch):
     memory.spare.clear()
     tensors = [memory.empty(torch.float32, size << 20) for size in (1, 1, 1, 1, 1, 4)]
     del tensors
-    assert [block.nbytes >> 20 for block in memory.spare] == [4, 4, 4]
+    assert [block.nbytes >> 20 for block in memory.spare.values()] == [4, 4, 4]
     larger = memory.empty(torch.float32, 2 << 20)
-    assert [block.nbytes >> 20 for block in memory.spare] == [4]
+    assert [block.nbytes >> 20 for block in memory.spare.values()] == [4]
     assert larger.nbytes == 8 << 20
 
 

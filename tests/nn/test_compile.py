@@ -19,6 +19,13 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.fixture
+def _dynamic_shapes():
+    """Messages drop the loops with `nonzero`, which torch 2.9 compiles only with this, for PyG too."""
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        yield
+
+
 def inputs(nodes, edges, per_edge, device="cpu"):
     values = [] if per_edge is None else [torch.rand(edges, *per_edge, device=device, requires_grad=True)]
     edge_index = random_edges(nodes, edges).to(device)
@@ -49,6 +56,7 @@ def test_sparse_inputs_compile_with_graph_breaks(layout):
     assert_agree(actual, stock(x, adj))
 
 
+@pytest.mark.usefixtures("_dynamic_shapes")
 def test_compiled_dropout_and_returned_attention():
     ours, stock = twins("GATConv")
     ours.dropout = ours.value_dropout = 0.5
@@ -61,6 +69,7 @@ def test_compiled_dropout_and_returned_attention():
 
 
 @pytest.mark.parametrize(("name", "options"), [("SAGEConv", {"aggr": "std"}), ("GATConv", {"aggr": "max"})])
+@pytest.mark.usefixtures("_dynamic_shapes")
 def test_compiled_message_passing(name, options):
     (ours, stock), args = twins(name, **options), inputs(12, 60, None)
     assert_agree(results(torch.compile(ours, backend="eager", fullgraph=True), *args), results(stock, *args))

@@ -77,7 +77,7 @@ def test_any_graph_shape_and_options(device, name, data):
     elif is_pair:
         x = (x, torch.randn(targets, width, device=device, requires_grad=True))
     if name in ATTENTION:
-        kwargs["return_attention_weights"] = draw(flag)
+        kwargs["return_attention_weights"] = draw(flag) or None  # PyG 2.7 takes False for True
         if options["edge_dim"] and (targets <= sources or not options["add_self_loops"]):  # else PyG crashes
             kwargs["edge_attr"] = leaf(edge_index.size(1), options["edge_dim"])
     elif name in (*NORMALIZED, "GraphConv") and draw(flag):
@@ -424,3 +424,9 @@ def test_training_has_the_same_loss_at_every_step(device, kind):
         losses.append(torch.stack(history))
     assert losses[0][-1] < 0.8 * losses[0][0]
     assert_agree(*losses, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_edge_features_with_a_spare_dimension(name):
+    x, edge_index = sample()
+    assert_same(*twins(name, edge_dim=7), x, edge_index, torch.randn(edge_index.size(1), 1, 7, requires_grad=True))

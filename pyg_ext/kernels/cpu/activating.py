@@ -10,8 +10,9 @@ from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import kernel, record
 from pyg_ext.kernels.cpu.layout import Layout, tiling
 from pyg_ext.kernels.cpu.memory import empty
-from pyg_ext.kernels.cpu.rows import share
+from pyg_ext.kernels.cpu.rows import prefetch_ahead, share
 from pyg_ext.kernels.cpu.threads import count_parts
+from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import dropped, exp, where
 from pyg_ext.kernels.interface import Activate, Activation
 
@@ -85,6 +86,7 @@ def _block_moments(part: int, parts: int, rows: int, blocks: int, x: Any, out: A
         for c in x.channels:
             origin, total, squares = x[0, 0, c], x.zeros, x.zeros
             for row in range(top, stop):
+                prefetch(x, (row + _ROWS_PER_BLOCK, 0, c))
                 total += x[row, 0, c] - origin
             mean = total / (stop - top)
             for row in range(top, stop):
@@ -103,11 +105,13 @@ def activate(x: Tensor, step: Activate) -> Tensor:
 def _activate(part: int, parts: int, rows: int, x: Any, step: _Step, out: Any) -> None:
     for row in share(part, parts, rows):
         for c in x.channels:
+            prefetch_ahead(x, row, c)
+            prefetch_ahead(out, row, c)
             out[row, 0, c] = step.thinned(step.activated(step.normalized(x[row, 0, c], c)), row, c)
 
 
 def activate_sums(x: Tensor, step: Activate, grad: Tensor) -> Tensor:
-    (parts, tiles, described), blocks = _described(x, step), _by_block(x, 2).zero_()
+    (parts, tiles, described), blocks = _described(x, step), _by_block(x, 2)
     _block_sums(parts, parts, x.size(0), len(blocks), tiles(x), described, tiles(grad), tiles(blocks))
     return blocks.sum(0)
 
@@ -115,11 +119,15 @@ def activate_sums(x: Tensor, step: Activate, grad: Tensor) -> Tensor:
 @kernel
 def _block_sums(part: int, parts: int, rows: int, blocks: int, x: Any, step: _Step, grad: Any, out: Any) -> None:
     for block in share(part, parts, blocks):
-        for row in range(block * _ROWS_PER_BLOCK, min((block + 1) * _ROWS_PER_BLOCK, rows)):
-            for c in x.channels:
+        for c in x.channels:
+            total, products = x.zeros, x.zeros
+            for row in range(block * _ROWS_PER_BLOCK, min((block + 1) * _ROWS_PER_BLOCK, rows)):
+                prefetch(x, (row + _ROWS_PER_BLOCK, 0, c))
+                prefetch(grad, (row + _ROWS_PER_BLOCK, 0, c))
                 inner = step.gradient(step.activated(step.normalized(x[row, 0, c], c)), grad[row, 0, c], row, c)
-                out[2 * block, 0, c] += inner
-                out[2 * block + 1, 0, c] += inner * (x[row, 0, c] - step.mean[0, 0, c])
+                total += inner
+                products += inner * (x[row, 0, c] - step.mean[0, 0, c])
+            out[2 * block, 0, c], out[2 * block + 1, 0, c] = total, products
 
 
 def activate_backward(x: Tensor, step: Activate, grad: Tensor, trend: Tensor | None) -> Tensor:
@@ -132,6 +140,9 @@ def activate_backward(x: Tensor, step: Activate, grad: Tensor, trend: Tensor | N
 def _backward(part: int, parts: int, rows: int, x: Any, step: _Step, grad: Any, trend: Any, out: Any) -> None:
     for row in share(part, parts, rows):
         for c in x.channels:
+            prefetch_ahead(x, row, c)
+            prefetch_ahead(grad, row, c)
+            prefetch_ahead(out, row, c)
             inner = step.gradient(step.activated(step.normalized(x[row, 0, c], c)), grad[row, 0, c], row, c)
             if trend.given:
                 inner -= trend[0, 0, c] + trend[1, 0, c] * (x[row, 0, c] - step.mean[0, 0, c])
@@ -148,4 +159,6 @@ def activate_backward_in_place(output: Tensor, step: Activate, grad: Tensor) -> 
 def _backward_in_place(part: int, parts: int, rows: int, output: Any, kept: float, step: _Step, grad: Any) -> None:
     for row in share(part, parts, rows):
         for c in output.channels:
+            prefetch_ahead(output, row, c)
+            prefetch_ahead(grad, row, c)
             grad[row, 0, c] = step.gradient(output[row, 0, c] * kept, grad[row, 0, c], row, c)

@@ -8,7 +8,7 @@ from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.cpu.jit import kernel, record
 from pyg_ext.kernels.cpu.layout import Tiling, tiling
 from pyg_ext.kernels.cpu.memory import per_edge
-from pyg_ext.kernels.cpu.rows import Rows, plan_rows
+from pyg_ext.kernels.cpu.rows import Rows, plan_rows, prefetch_ahead
 from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import head_sums, where
 from pyg_ext.kernels.interface import Message
@@ -62,6 +62,7 @@ def _aggregate(part: int, rows: Rows, message: _Message, is_far: bool, bias: Any
     for row in rows.of_part(part):
         start, stop, slot = rows.piece(part, row)
         for c in out.channels:
+            prefetch_ahead(out, row, c)
             total, paired = out.zeros, start
             if is_plain:
                 paired, other = stop - (stop - start) % 2, out.zeros

@@ -12,7 +12,7 @@ from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import inline, kernel
 from pyg_ext.kernels.cpu.layout import Tiling
 from pyg_ext.kernels.cpu.memory import empty, per_edge
-from pyg_ext.kernels.cpu.rows import Plan, Rows, plan_rows
+from pyg_ext.kernels.cpu.rows import Plan, Rows, plan_rows, prefetch_ahead
 from pyg_ext.kernels.cpu.scores import described, fetch_row
 from pyg_ext.kernels.cpu.softmax_terms import inverse_of, maximum, shift_of
 from pyg_ext.kernels.cpu.tiles import prefetch
@@ -103,9 +103,11 @@ def _attend(
             inverse = inverse_of(total)
             stats[2 * slot, h], stats[2 * slot + 1, h] = shift, inverse
             for c in output.channels:
+                prefetch_ahead(output, i, c, h)
                 mean = weighted_sum(rows, start, stop, buffer, base, value, h, c) * inverse
                 output[slot, h, c] = mean + bias[0, h, c] if bias.given else mean
                 if unbiased.given:
+                    prefetch_ahead(unbiased, i, c, h)
                     unbiased[slot, h, c] = mean
             if weights.given:
                 for entry in range(start, stop):

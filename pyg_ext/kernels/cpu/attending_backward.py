@@ -16,7 +16,7 @@ from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import inline, kernel, record
 from pyg_ext.kernels.cpu.layout import Tiling, tiling
 from pyg_ext.kernels.cpu.memory import empty, per_edge, zeros
-from pyg_ext.kernels.cpu.rows import Rows, plan_rows, share
+from pyg_ext.kernels.cpu.rows import PREFETCH_ROWS, Rows, plan_rows, prefetch_ahead, share
 from pyg_ext.kernels.cpu.scores import Dot, Gatv2, bend, described, fetch_row, head_dots
 from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.tiles import prefetch
@@ -116,6 +116,8 @@ def _gather_targets(part: int, parts: int, softmax: _Softmax, num_targets: int, 
     """Puts a target's three numbers side by side, where one fetch finds them."""
     for i in share(part, parts, num_targets):
         for h in targets.heads:
+            fetch_row(softmax.grad, i + PREFETCH_ROWS, h)
+            fetch_row(softmax.unbiased, i + PREFETCH_ROWS, h)
             targets[3 * i, h], targets[3 * i + 1, h], targets[3 * i + 2, h] = softmax.of_target(i, h)
 
 
@@ -161,6 +163,7 @@ def _sweep_sources(
             if by_source.given:
                 by_source[slot, h] = total
             for c in grad_value.channels:
+                prefetch_ahead(grad_value, j, c, h)
                 grad_value[slot, h, c] = weighted_sum(rows, start, stop, buffer, base, softmax.grad, h, c)
 
 
@@ -195,6 +198,8 @@ def _sweep_gatv2(
         start, stop, slot = rows.piece(part, row)
         for h in grad_row.heads:
             for c in grad_row.channels:
+                prefetch_ahead(grad_row, row, c, h)
+                prefetch_ahead(score.target, row, c, h)
                 vector, total, from_edges = score.vector[0, h, c], grad_row.zeros, grad_row.zeros
                 for entry in range(start, stop):
                     upcoming, e = rows.upcoming(entry), rows.edge.at(entry)

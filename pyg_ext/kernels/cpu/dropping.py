@@ -9,10 +9,12 @@ from pyg_ext.kernels.cpu.layout import flat
 from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.rows import share
 from pyg_ext.kernels.cpu.threads import count_parts
+from pyg_ext.kernels.cpu.tiles import prefetch
 from pyg_ext.kernels.cpu.vector import dropped
 from pyg_ext.kernels.interface import DROPOUT_ROW_LENGTH, Dropout
 
 _LANES = 64
+_LEAD = 512  # how many values ahead to fetch
 
 
 class Hash(NamedTuple):
@@ -44,4 +46,6 @@ def dropout(x: Tensor, dropout: Dropout) -> Tensor:
 def _dropout(part: int, parts: int, x: Any, out: Any, num_tiles: int, dropout: Hash) -> None:
     for tile in share(part, parts, num_tiles):
         at = tile * _LANES
+        prefetch(x, (0, 0, at + _LEAD))
+        prefetch(out, (0, 0, at + _LEAD))
         out[0, 0, at] = dropped(x[0, 0, at], dropout, at // DROPOUT_ROW_LENGTH, at % DROPOUT_ROW_LENGTH)

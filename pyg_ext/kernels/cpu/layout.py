@@ -9,7 +9,7 @@ from numba import types
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from pyg_ext.kernels.cpu.memory import empty
+from pyg_ext.kernels.cpu.memory import contiguous
 from pyg_ext.kernels.cpu.tiles import Axis, Tiles
 
 # The triple, the processor's name and its features, as Numba's settings leave them.
@@ -34,7 +34,7 @@ class Layout:
     sizes: tuple[int, ...] = ()
 
     def __call__(self, tensor: Tensor | None) -> list[Any]:
-        return [self, tensor if tensor is None or tensor.is_contiguous() else _contiguous(tensor)]
+        return [self, tensor if tensor is None or tensor.is_contiguous() else contiguous(tensor)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +76,3 @@ POINTERS = {dtype: Layout(types.CPointer(element)) for dtype, element in _NUMBA_
 def pointer(tensor: Tensor) -> list[Any]:
     """A tensor as plain numbers, indexed flat."""
     return POINTERS[tensor.dtype](tensor)
-
-
-def _contiguous(tensor: Tensor) -> Tensor:
-    return empty(tensor.dtype, *tensor.shape).copy_(tensor.detach())

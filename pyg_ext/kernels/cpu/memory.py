@@ -2,8 +2,6 @@
 
 import math
 import weakref
-from collections import deque
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -16,8 +14,8 @@ _MIN_BLOCK_BYTES = 1 << 20
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
 
-# Blocks whose tensors have died. Any thread may add one at any moment, so only atomic steps touch it.
-spare: deque[np.ndarray] = deque()
+# Blocks whose tensors have died, the latest last. Any thread may add one at any moment, so each step is atomic.
+spare: dict[int, np.ndarray] = {}
 
 
 def empty(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -37,6 +35,10 @@ def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
     return empty(dtype, *shape).zero_()
 
 
+def contiguous(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else empty(tensor.dtype, *tensor.shape).copy_(tensor.detach())
+
+
 def per_edge(rows: Csr, dtype: torch.dtype, num_ids: int, *shape: int) -> Tensor:
     """Room for one result an edge id, zeroed if a walk over `rows` will skip some."""
     return (empty if rows.num_entries == num_ids else zeros)(dtype, num_ids, *shape)
@@ -53,16 +55,15 @@ def _take(size: int) -> np.ndarray:
 
 
 def _remove(least: int, most: int) -> np.ndarray | None:
-    with suppress(IndexError):
-        for _ in range(len(spare)):
-            if least <= (block := spare.popleft()).nbytes <= most:
-                return block
-            spare.append(block)
+    for key, block in reversed(spare.copy().items()):
+        if least <= block.nbytes <= most and spare.pop(key, None) is not None:
+            return block
     return None
 
 
 def _give_back(block: np.ndarray) -> None:
-    spare.append(block)
-    with suppress(IndexError):
-        while sum(each.nbytes for each in spare.copy()) > MAX_SPARE_BYTES:
-            spare.popleft()
+    spare[id(block)], kept = block, 0
+    for key, each in reversed(spare.copy().items()):
+        kept += each.nbytes
+        if kept > MAX_SPARE_BYTES:
+            spare.pop(key, None)

@@ -8,8 +8,9 @@ from torch import Tensor
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cpu.jit import inline, kernel
 from pyg_ext.kernels.cpu.layout import HAS_AVX512, HOST, POINTERS, Layout, tiling
-from pyg_ext.kernels.cpu.memory import empty
+from pyg_ext.kernels.cpu.memory import contiguous, empty
 from pyg_ext.kernels.cpu.rows import Implicit, Rows, plan_rows, share
+from pyg_ext.kernels.cpu.scores import fetch_row, head_dots
 from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.tiles import prefetch
 
@@ -20,6 +21,7 @@ _PANEL_BYTES = 256 if HAS_AVX512 else 64  # six rows of this, and the operands, 
 _ROWS_PER_BLOCK = 96
 _DEPTH_PER_BLOCK = 128
 _MAX_PREFETCHED_WIDTH = 512  # of both factors together; a wider block would push the present one out of the cache
+_LEAD = 24  # how many rows ahead a product fetches
 _MIN_SUMMED = 1 << 16  # with fewer values, torch's lower overhead wins
 
 
@@ -37,9 +39,9 @@ class _Product(NamedTuple):
 
 
 def _described(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> _Product:
-    panels, values, right = _panels(out), POINTERS[left.dtype], right.contiguous()
-    factors = [values, left], *left.stride(), panels(right), values(right), right.size(-1)
-    return _Product(*factors, panels(bias), panels(out))
+    panels, values, right = _panels(out), POINTERS[left.dtype], contiguous(right)
+    steps: tuple[int, int] = left.stride()  # type: ignore[assignment]
+    return _Product([values, left], *steps, panels(right), values(right), right.size(-1), panels(bias), panels(out))
 
 
 def _panels(like: Tensor) -> Layout:
@@ -69,8 +71,7 @@ def _by_rows(part: int, parts: int, height: int, depth: int, same: Any, product:
 @kernel
 def _by_depth(part: int, parts: int, height: int, depth: int, same: Any, product: _Product) -> None:
     """For a weight's gradient. Each thread has a sum of its own."""
-    streams = height + product.width <= _MAX_PREFETCHED_WIDTH
-    _multiply(product, range(height), same, part * height, share(part, parts, depth), same, 0, streams)
+    _multiply(product, range(height), same, part * height, share(part, parts, depth), same, 0, True)
 
 
 def column_sums(x: Tensor) -> Tensor:
@@ -94,7 +95,23 @@ def _sum_blocks(part: int, parts: int, height: int, count: int, x: Any, out: Any
 
 
 def segment_dots(rows: Csr, query: Tensor, key: Tensor) -> Tensor:
-    return times_own_matrix(rows, key, query.mT)
+    _, queries, width = query.shape
+    if queries >= 4 and rows.num_entries >= 16 * rows.num_rows:  # it repays transposing the queries
+        return times_own_matrix(rows, key, query.mT)
+    tiles, walk = tiling(key.dtype, queries, width), plan_rows(rows, queries * width).rows
+    out = empty(key.dtype, key.size(0), queries)
+    _dots(walk.parts, walk, tiles.full(query), tiles.shared(key), tiles.per_head(out))
+    return out
+
+
+@kernel
+def _dots(part: int, rows: Rows, query: Any, key: Any, out: Any) -> None:
+    for segment in rows.of_part(part):
+        start, stop, _ = rows.piece(part, segment)
+        for h in out.heads:
+            for entry in range(start, stop):
+                fetch_row(key, rows.edge.at(rows.upcoming(entry)), h)
+                out[rows.edge.at(entry), h] = head_dots(query, segment, key, rows.edge.at(entry), h)
 
 
 def segment_dots_backward(rows: Csr, query: Tensor, key: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,14 +151,14 @@ def _outer_sums(part: int, rows: Rows, height: int, same: Any, product: _Product
 
 @inline
 def _multiply(
-    product: _Product, rows: Any, row_of: Any, out_base: int, inner: Any, inner_of: Any, right_base: int, streams: bool
+    product: _Product, rows: Any, row_of: Any, out_base: int, inner: Any, inner_of: Any, right_base: int, is_deep: bool
 ) -> None:
     """The product of some rows and columns of `left`, which two columns of a CSR name, with rows of `right`.
 
-    With `streams`, the next block of both is fetched meanwhile.
+    Meanwhile it fetches the coming rows; or with `is_deep`, the next block of the depth.
     """
     left, row_step, column_step, right, right_values, width, bias, out = product
-    last = rows.stop - 1
+    last, ahead = rows.stop - 1, _DEPTH_PER_BLOCK if column_step + width <= _MAX_PREFETCHED_WIDTH else 0
     for top in range(rows.start, rows.stop, _ROWS_PER_BLOCK):
         for front in range(inner.start, max(inner.stop, inner.start + 1), _DEPTH_PER_BLOCK):
             for c in out.channels:
@@ -152,17 +169,21 @@ def _multiply(
                     a4, a5 = row_of.at(min(row + 4, last)) * row_step, row_of.at(min(row + 5, last)) * row_step
                     t0 = t1 = t2 = t3 = t4 = t5 = out.zeros
                     # Each group of rows fetches one line of the next block's panel.
-                    upcoming = (right_base + _DEPTH_PER_BLOCK) * width + c + (row - top) // 6 % 4 * 16
+                    upcoming = (right_base + ahead) * width + c + (row - top) // 6 % 4 * 16
                     for step in range(front, min(front + _DEPTH_PER_BLOCK, inner.stop)):
                         k = inner_of.at(step)
                         panel, at = right[right_base + k, 0, c], k * column_step
-                        if streams:
+                        if is_deep:
                             prefetch(right_values, upcoming + k * width)
-                            prefetch(left, a5 + at + _DEPTH_PER_BLOCK * column_step)
+                            prefetch(left, a5 + at + ahead * column_step)
+                        else:
+                            prefetch(left, a0 + _LEAD * row_step + 6 * k)
                         t0, t1, t2 = t0 + left[a0 + at] * panel, t1 + left[a1 + at] * panel, t2 + left[a2 + at] * panel
                         t3, t4, t5 = t3 + left[a3 + at] * panel, t4 + left[a4 + at] * panel, t5 + left[a5 + at] * panel
                     for done in range(row, min(row + 6, rows.stop)):
                         r = out_base + row_of.at(done)
+                        if not is_deep:
+                            prefetch(out, (r + _LEAD, 0, c))
                         if front > inner.start:
                             t0 += out[r, 0, c]
                         out[r, 0, c] = t0 + bias[0, 0, c] if bias.given and front == inner.start else t0

@@ -16,9 +16,11 @@ from pyg_ext.kernels.cpu.jit import inline, record
 from pyg_ext.kernels.cpu.layout import POINTERS, pointer
 from pyg_ext.kernels.cpu.memory import empty
 from pyg_ext.kernels.cpu.threads import count_parts
+from pyg_ext.kernels.cpu.tiles import prefetch
 
 _ROW_COST = 4  # in edges
 _PREFETCH_DISTANCE = 12  # in edges
+PREFETCH_ROWS = 8
 _SMALL_GRAPH = 1 << 14  # with fewer edges, planning costs more than imbalance
 
 
@@ -81,6 +83,12 @@ class Rows(NamedTuple):
 def share(part: int, parts: int, count: int) -> range:
     """This part's share of `count` things that cost the same."""
     return range(count * part // parts, count * (part + 1) // parts)
+
+
+@inline
+def prefetch_ahead(x: Any, row: int, c: int, h: int = 0) -> None:
+    """For a pass along the rows of `x`. The processor's own prefetcher does little for masked loads and stores."""
+    prefetch(x, (row + PREFETCH_ROWS, h, c))
 
 
 class Piece(NamedTuple):

@@ -7,8 +7,8 @@ from torch import Tensor
 from pyg_ext.kernels.cpu.jit import kernel
 from pyg_ext.kernels.cpu.layout import tiling
 from pyg_ext.kernels.cpu.memory import empty, zeros
-from pyg_ext.kernels.cpu.rows import share
-from pyg_ext.kernels.cpu.scores import head_dots
+from pyg_ext.kernels.cpu.rows import PREFETCH_ROWS, share
+from pyg_ext.kernels.cpu.scores import fetch_row, head_dots
 from pyg_ext.kernels.cpu.threads import count_parts
 
 _ROWS_PER_BLOCK = 96
@@ -30,6 +30,7 @@ def _pair(layout: Any, tensors: tuple[Tensor, ...]) -> tuple[Any, Any]:
 def _node_scores(part: int, parts: int, nodes: int, x: Any, first: Any, second: Any, out: Any, second_out: Any) -> None:
     for node in share(part, parts, nodes):
         for h in x.heads:
+            fetch_row(x, node + PREFETCH_ROWS, h)
             out[node, h] = head_dots(x, node, first, 0, h)
             if second.given:
                 second_out[node, h] = head_dots(x, node, second, 0, h)
