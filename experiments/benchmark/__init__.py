@@ -3,7 +3,7 @@
 cases      what is timed, and its targets; survey adds every other feature, on inputs of all kinds
 inputs     the graphs and sequences
 work       what the kinds of work share; the kinds are in layers, operations, segments, sequences, models, epochs,
-           steps and sampling
+           steps, sampling and commands
 worker     the process in which one contender runs one case; processes starts it and talks to it
 measure    the method
 report     verdicts, the results file and its tables

@@ -33,6 +33,7 @@ GROUPS = {
     "survey-operations": "Survey: operations on graphs and segments",
     "survey-sequences": "Survey: attention over sequences",
     "survey-loaders": "Survey: loaders",
+    "survey-commands": "Survey: whole commands",
     "cuda-layers": "One layer on a GPU",
     "cuda-softmax": "Segment softmax on a GPU",
     "cuda-attention": "Ragged attention on a GPU",
@@ -85,6 +86,7 @@ BATCHES = [
 SMALL, MEDIUM = Generated("random", 100, 500), Generated("skewed", 3_000, 20_000)
 SWEPT_GRAPHS = {
     "5-nodes": Generated("random", 5, 8),
+    "30-nodes": Generated("random", 30, 100),
     "100-nodes": SMALL,
     "1000-nodes": Generated("random", 1_000, 4_000),
     "20000-nodes": Generated("skewed", 20_000, 100_000),
@@ -114,6 +116,8 @@ SWEPT_LAYERS = {
     "gatv2-3x5": Layer("GATv2", 9, 5, heads=3),
     "gatv2-edge-features": replace(GATV2, options={"edge_dim": 3}),
     "sage": Layer("SAGE", 32, 32, fresh=True),
+    "gcn-narrow-fresh": Layer("GCN", 8, 8, fresh=True),
+    "sage-1": Layer("SAGE", 1, 1, fresh=True),
     "sage-max": Layer("SAGE", 32, 32, options={"aggr": "max"}),
     "gin": Layer("GIN", 32, 32, fresh=True),
     "lg": Layer("LG", 32, 32),

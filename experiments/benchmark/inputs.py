@@ -144,10 +144,11 @@ def molecules(root: Path, batches: int = 100, size: int = 32) -> list[Sample]:
 
 def cora(root: Path) -> list[Sample]:
     data = load("cora", root)
-    return [data.to_dict() | {"nodes": data.num_nodes}]
+    return [data.to_dict() | {"nodes": data.num_nodes, "root": str(root.resolve())}]
 
 
 ARXIV = Dataset("arxiv", arxiv)
 DDI = Dataset("ddi", lambda root: ogb_graph(root, "ogbl_ddi"))
 CORA = Dataset("Cora", cora)
+OWN_DATA = Dataset("its own", lambda root: [{}])
 MOLECULES = Dataset("32 molecules", molecules)

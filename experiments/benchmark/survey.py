@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from .case import Case, Target
-from .inputs import Generated, Sequences, Source
+from .commands import SCRIPT, Command
+from .inputs import CORA, OWN_DATA, Generated, Sequences, Source
 from .layers import Dropout, Layer
 from .models import Model
 from .operations import Aggregate, GraphAttention
@@ -146,6 +147,29 @@ LOADERS = {
     "loader-setup": (GRAPHS["road"], Sampling(29, (10, 10), 256, with_setup=True), SAMPLERS),
 }
 
+TRAIN_OWN = "-m pyg_ext train --edges datasets/example/edges.csv --nodes datasets/example/nodes.csv --label department"
+RACED_COMMANDS = {
+    "import": (OWN_DATA, Command("-c 'import pyg_ext.nn'", peer=("-c", "import torch_geometric.nn")), ("pyg",)),
+    **{
+        f"train-{model}": (
+            CORA,
+            Command(
+                f"-m pyg_ext train cora --model {model} --epochs 200 --root {{root}} --out {{out}}",
+                peer=("-c", SCRIPT, model, "{data}"),
+            ),
+            ("pyg",),
+        )
+        for model in ("gcn", "gat")
+    },
+}
+COMMANDS_WITHOUT_PEERS = {
+    "help": Command("-m pyg_ext --help"),
+    "demo": Command("-m pyg_ext demo"),
+    "minmax": Command("-m pyg_ext minmax --out {out}"),
+    "train-own": Command(f"{TRAIN_OWN} --out {{out}}"),
+    "predict": Command("-m pyg_ext predict {run} --out {out}", before=f"{TRAIN_OWN} --out {{out}}"),
+}
+
 SURVEY = [
     *cases("graphs", BY_GRAPH),
     *cases("widths", BY_WIDTH),
@@ -156,4 +180,9 @@ SURVEY = [
     *cases("operations", OPERATIONS),
     *cases("sequences", SEQUENCES),
     *cases("loaders", LOADERS),
+    *cases("commands", RACED_COMMANDS),
+    *(
+        Case("survey-commands", f"survey-{name}", OWN_DATA, command, (), ("ours",))
+        for name, command in COMMANDS_WITHOUT_PEERS.items()
+    ),
 ]

@@ -12,6 +12,7 @@ import re
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -45,6 +46,7 @@ class Runner:
         torch.set_grad_enabled(work.backward)
         self.work, self.contender, self.file = work, contender, file
         self.on_gpu = work.device == "cuda"
+        tempfile.tempdir = str(file.parent)  # It is removed at the end, while a worker is simply killed.
         self.samples = self._samples(work)
         self.context = contextlib.ExitStack()
         route = {"messages": "messages", "ours": backend}.get(contender, "auto")

@@ -9,7 +9,7 @@ import torch
 from experiments.benchmark import inputs, report
 from experiments.benchmark.__main__ import main
 from experiments.benchmark.case import Target, faster, leaner
-from experiments.benchmark.cases import CASES, GROUPS
+from experiments.benchmark.cases import CASES, GROUPS, TARGETED
 from experiments.benchmark.measure import Bench, Settings, relative_error
 from experiments.benchmark.processes import Worker
 from experiments.benchmark.work import CONTENDERS
@@ -118,6 +118,7 @@ FIGURES = {
     "ours": {"status": "ok", "seconds": 1.0, "bytes": 2e6, "error": 0.0, "equal": True},
     "pyg": {"status": "ok", "seconds": 10.0, "bytes": 8e6, "error": 0.0, "equal": True},
     "csr": {"status": "ok", "seconds": 3.0, "bytes": 3e6, "error": 0.0, "equal": True},
+    "torch-sparse": {"status": "out of memory", "reason": "not run"},
     "dgl": {"status": "absent", "reason": "dgl is not installed"},
 }
 
@@ -128,6 +129,8 @@ FIGURES = {
         (faster(10), 10, True),
         (faster(4, "pyg", "csr"), 3, False),
         (faster(2, "csr", "dgl"), None, False),
+        (faster(2, "csr", "torch-sparse"), 3, True),
+        (faster(2, "torch-sparse"), None, False),
         (leaner(6), 4, False),
         (Target(5), 1, True),
         (Target(0.5), 1, False),
@@ -158,7 +161,10 @@ def test_a_run_updates_only_its_own_cases_and_renders(tmp_path, capsys):
     capsys.readouterr()
     main([f"--render={out}"])
     tables = capsys.readouterr().out
-    assert "| arxiv | GCNConv 128 → 128 | 1,000 | 10,000 | 3,000 | absent | 10× against PyG (target 10×, met)" in tables
+    assert (
+        "| arxiv | GCNConv 128 → 128 | 1,000 | 10,000 | 3,000 | out of memory | absent | 10× against PyG (target 10×, met)"
+        in tables
+    )
     assert "4× against PyG (target 6×, **missed**)" in tables
     assert "An earlier machine" in tables
 
@@ -186,7 +192,40 @@ def test_arxiv_in_ogb_layout(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case.name for case in CASES if case.work.device == "cpu"])
+@pytest.mark.parametrize("case", [case.name for case in TARGETED])
 def test_every_case_runs_and_agrees(bench, case):
     for name, found in measure(bench, tiny(case), *CONTENDERS, rounds=1).items():
         assert found["status"] == "absent" or (found["status"] == "ok" and found.get("equal", True)), (name, found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gcn-avx2",
+        "gcn-1-thread",
+        "gin-max",
+        "gcn-given-dense",
+        "gcn-given-csr",
+        "gat-attention",
+        "accelerate-gcn",
+        "model-gat",
+        "aggregate-features",
+        "graph-attention",
+        "attend",
+        "pointer-log-probs",
+        "pointer-aggregation",
+        "import",
+    ],
+)
+def test_each_kind_of_survey_case_runs_and_agrees(bench, name):
+    figures = measure(bench, tiny(f"survey-{name}"), *set(CONTENDERS) - {"compiled"}, rounds=1)
+    ran = [found for found in figures.values() if found["status"] != "absent"]
+    assert len(ran) >= 2
+    assert all(found["status"] == "ok" and found["equal"] for found in ran), figures
+
+
+def test_the_worst_ratios_name_the_fastest_peer_that_ran():
+    slow = FIGURES | {"ours": FIGURES["ours"] | {"seconds": 6.0}}
+    rows = [report.row(BY_NAME[name], figures, "now") for name, figures in [("ddi-gat", FIGURES), ("cora-gat", slow)]]
+    assert report.worst_ratios(rows, 1)[2:] == ["| Cora | GATConv 64 → 8 × 8 | 6,000 | 3,000 (PyG on CSR) | 0.50× |"]

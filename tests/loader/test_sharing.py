@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
+from pyg_ext.kernels.cpu import memory
 from pyg_ext.loader import LinkNeighborLoader, NeighborLoader
 from tests.loader.graphs import as_lists, assert_part_of, attributed, breadth_first
 from tests.support import torch_threads
@@ -101,7 +102,8 @@ def test_a_batch_of_a_huge_graph_takes_little_memory(tmp_path, disjoint):
     neighbor = np.array([0, nodes - 2, 0], np.int32)
     loader = NeighborLoader(Data(x=x), [-1, 2], [nodes - 1], disjoint=disjoint, csr=(ptr, neighbor))
     loader([0])  # compiles
-    tracemalloc.start()  # sees NumPy, from which all arrays of 4 MB or more come
+    memory.spare.clear()
+    tracemalloc.start()  # sees NumPy, from which all large arrays come
     try:
         batch = loader([0])
         assert tracemalloc.get_traced_memory()[1] < 100_000
