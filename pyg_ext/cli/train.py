@@ -38,7 +38,7 @@ def train(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Train on a published data set, downloading it if needed, on a generated graph, or on your own CSV files."""
+    """Train on a published data set such as cora or ogbn-arxiv, on a generated graph, or on your own CSV files."""
     dataset = dataset and dataset.lower()
     files, sizes = file_arguments(flags, dataset), synthetic_sizes(flags, dataset)
     settings = _settings(dataset, model, recipe, flags)
