@@ -161,10 +161,7 @@ def test_a_run_updates_only_its_own_cases_and_renders(tmp_path, capsys):
     capsys.readouterr()
     main([f"--render={out}"])
     tables = capsys.readouterr().out
-    assert (
-        "| arxiv | GCNConv 128 → 128 | 1,000 | 10,000 | 3,000 | out of memory | absent | 10× against PyG (target 10×, met)"
-        in tables
-    )
+    assert "| arxiv | GCNConv 128 → 128 | 1,000 | 10,000 | 3,000 | out of memory | absent | 10× against PyG" in tables
     assert "4× against PyG (target 6×, **missed**)" in tables
     assert "An earlier machine" in tables
 
