@@ -1,10 +1,10 @@
 """Published data sets and generated graphs, as PyG objects with their split."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pyg_ext.datasets.catalog import NAMES, canonical_name, load, open_source
 from pyg_ext.datasets.files import DatasetError
+from pyg_ext.lazy import on_first_use
 
 if TYPE_CHECKING:
     from pyg_ext.datasets.mapped import MappedGraph, map_graph
@@ -25,18 +25,12 @@ __all__ = [
     "synthetic_source",
 ]
 
-# Loaded on first use, so that the command can refuse a wrong name without waiting for torch.
-_MODULES = {
-    "MappedGraph": "mapped",
-    "Size": "source",
-    "Source": "source",
-    "map_graph": "mapped",
-    "synthetic_graph": "synthetic",
-    "synthetic_source": "synthetic",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = on_first_use(
+    __name__,
+    MappedGraph="mapped",
+    map_graph="mapped",
+    Size="source",
+    Source="source",
+    synthetic_graph="synthetic",
+    synthetic_source="synthetic",
+)

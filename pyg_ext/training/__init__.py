@@ -1,8 +1,8 @@
 """Recipes, the training loop, and the folders that runs are saved in."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from pyg_ext.lazy import on_first_use
 from pyg_ext.training.recipes import Recipe
 
 if TYPE_CHECKING:
@@ -13,19 +13,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Epoch", "Fit", "Recipe", "Summary", "Trainer", "fit", "recipe_for", "run_experiment"]
 
-# Loaded on first use: the command's help lists `Recipe`'s fields, and must not wait for torch.
-_MODULES = {
-    "Epoch": "trainer",
-    "Fit": "loop",
-    "Summary": "experiment",
-    "Trainer": "trainer",
-    "fit": "loop",
-    "recipe_for": "cookbook",
-    "run_experiment": "experiment",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = on_first_use(
+    __name__,
+    Epoch="trainer",
+    Trainer="trainer",
+    Fit="loop",
+    fit="loop",
+    Summary="experiment",
+    run_experiment="experiment",
+    recipe_for="cookbook",
+)

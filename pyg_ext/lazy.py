@@ -1,0 +1,17 @@
+"""Exports that load on first use, so that the command's help and refusals do not wait for torch."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def on_first_use(package: str, **homes: str | None) -> Callable[[str], Any]:
+    """The `__getattr__` of `package`. Each keyword is a name and its module there, or None for a subpackage."""
+
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{package}.{homes[name] or name}")
+        return getattr(module, name) if homes[name] else module
+
+    return load
