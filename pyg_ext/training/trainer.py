@@ -42,8 +42,8 @@ class Trainer:
     def finished(self) -> bool:
         """Whether the recipe's epochs, or its patience, have run out."""
         done = len(self.history)
-        out_of_patience = self.best is not None and done - self._last_gain >= (self.recipe.patience or math.inf)
-        return done >= self.recipe.epochs or out_of_patience
+        patience = max(self.recipe.patience or math.inf, self.recipe.eval_every)  # only an evaluation can show a gain
+        return done >= self.recipe.epochs or (self.best is not None and done - self._last_gain >= patience)
 
     def epoch(self) -> Epoch:
         """Take a step on each training batch, then evaluate if that is due."""

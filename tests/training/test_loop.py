@@ -111,6 +111,13 @@ def test_early_stopping(data, monkeypatch, scores, best, length):
     assert seen == result.history
 
 
+def test_patience_waits_for_the_next_evaluation(data, monkeypatch):
+    script = iter([(0.5, 0.0, 1.0), (0.6, 0.0, 1.0), (0.4, 0.0, 1.0)])
+    monkeypatch.setattr("pyg_ext.training.node_task.NodeTask.evaluate", lambda task, model: next(script))
+    result = fit(data, replace(GCN, epochs=30, patience=2, eval_every=5))
+    assert (result.best.number, len(result.history)) == (10, 15)
+
+
 @pytest.mark.parametrize("layout", [torch.strided, torch.sparse_coo, torch.sparse_csr])
 def test_features_are_normalised_in_any_layout(data, layout):
     data.x[3] = 0
