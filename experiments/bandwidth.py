@@ -2,9 +2,9 @@
 
     python -m experiments.bandwidth --out runs/bandwidth.json
 
-A kernel must read each input once and write each result once. One that fetches a row for each edge moves more, unless
-the cache holds the rows: the table gives both counts. The machine's bandwidth is the best of torch's copy, sum and
-addition over 1 GB, counted the same way, before and after the kernels.
+A kernel must read each input once and write each result once; a copy for backward does not count. One that fetches a
+row for each edge moves more, unless the cache holds the rows: the table gives both counts. The machine's bandwidth is
+the best of torch's copy, sum and addition over 1 GB, counted the same way, before and after the kernels.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     yield Kernel(
         "Gradients of edge weights", lambda: cpu.edge_gradients(graph, Message(x), grad), (rows, x, grad), (x,)
     )
-    yield Kernel("Maximum, width 128", lambda: cpu.extremes(rows, x, 1, True), (walk, x), (x,))
+    yield Kernel("Maximum, width 128", lambda: cpu.extremes(rows, x, 1, True)[1], (walk, x), (x,))
     ties = cpu.extremes(rows, x, 1, True)[1]
     assert ties is not None
     read = walk, x, ties, grad
@@ -60,8 +60,8 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     value, target, arriving = torch.randn(3, nodes, 8, 8)
     vectors, scores = tuple(torch.randn(2, 8, 8)), tuple(torch.randn(2, nodes, 8))
     yield Kernel("Node scores, 8 × 8", lambda: cpu.node_scores(value, vectors), value)
-    read = value, scores, target
-    yield Kernel("Its backward", lambda: cpu.node_scores_backward(value, vectors, scores, target), read)
+    into = target.clone()
+    yield Kernel("Its backward", lambda: cpu.node_scores_backward(value, vectors, scores, into), (value, scores, into))
     gat, gatv2 = Score(Form.ADDITIVE, 0.2, *scores), Score(Form.GATV2, 0.2, None, target, None, vectors[0])
     yield from attention("GAT, 8 × 8", graph, gat, value, arriving, (value, scores[0]))
     yield from attention("GATv2, 8 × 8", graph, gatv2, value, arriving, (value,))
@@ -71,7 +71,7 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     query, (key, elements) = torch.randn(nodes, 2, 32), torch.randn(2, edges, 32)
     sequences = Graph(segments, None, edges)
     dot = Score(Form.DOT, 0.2, key, query)
-    yield from attention("Pointer attention over the edges, 2 × 32", sequences, dot, elements, query, ())
+    yield from attention("Pointer attention over the edges, 2 × 32", sequences, dot, elements, -query, ())
     yield Kernel("Pointer scores", lambda: cpu.segment_dots(segments, query, key), (segments, query, key))
     dots = torch.randn(edges, 2)
     read = segments, query, key, dots
@@ -87,8 +87,8 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     drawn = draw_edges(rows, everyone, 10)
     read = rows.ptr, everyone, drawn.neighbor.int(), drawn.edge.int()
     yield Kernel("Draw 10 edges a node", lambda: draw_edges(rows, everyone, 10), read)
-    found = drawn.neighbor  # Renumbered in place, it stays a list of valid ids.
-    yield Kernel("Renumber them", lambda: (renumber_(found, everyone[:1024], nodes), found), found)
+    found = drawn.neighbor
+    yield Kernel("Renumber them", lambda: (renumber_(found.clone(), everyone[:1024], nodes), found), found)
     yield Kernel("Gather rows, width 128", lambda: gather_rows(x, everyone), (x, everyone))
 
 
@@ -103,7 +103,7 @@ def attention(
 
     _, unbiased, stats, _ = forward()
     read = graph.by_target.ptr, graph.by_target.neighbor, score, value
-    yield Kernel(name, forward, read, gathered)
+    yield Kernel(name, lambda: forward()._replace(unbiased=None), read, gathered)
     yield Kernel("Its backward", backward, (read, unbiased, stats, grad), gathered and (grad, score.target, stats))
 
 

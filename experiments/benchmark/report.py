@@ -90,7 +90,9 @@ def worst_ratios(rows: list[Record], count: int = 10) -> list[str]:
     """Each of our contenders that a target names, against the fastest peer that ran, whether a target names that."""
     ranked = []
     for each in rows:
-        figures = {name: found for name, found in each["contenders"].items() if "seconds" in found}
+        figures = {
+            name: found for name, found in each["contenders"].items() if "seconds" in found and found.get("equal")
+        }
         peers = [name for name in figures if name in CONTENDERS and not CONTENDERS[name].ours]
         for ours in {target["subject"] for target in each["targets"]} & figures.keys() if peers else ():
             peer = best(peers, figures, "seconds")

@@ -32,10 +32,15 @@ class Softmax(Work):
     def job(self, contender: str, samples: list[Sample]) -> Job:
         (sample,) = samples
         call = self.call(contender, sample["scores"], sample["ptr"])
-        return Job(
-            lambda index: self.with_gradients(call(index), [sample["scores"]], sample["upstream"]),
-            lambda: (self.renewed(sample["index"]),),
-        )
+
+        def step(index: Tensor) -> list[Tensor]:
+            return self.with_gradients(call(index), [sample["scores"]], sample["upstream"])
+
+        def positions() -> list[Tensor]:
+            """For an empty segment we say -1, and torch-scatter the number of elements."""
+            return [step(sample["index"])[0] % (len(sample["index"]) + 1)]
+
+        return Job(step, lambda: (self.renewed(sample["index"]),), None if self.backward else positions)
 
     def call(self, contender: str, scores: Tensor, ptr: Tensor) -> Callable[[Tensor], Tensor]:
         groups = len(ptr) - 1
@@ -62,13 +67,20 @@ class Segmented(Softmax):
     def title(self) -> str:
         return super().title.replace("Softmax", self.function)
 
+    def tensors(self, sample: Sample) -> Sample:
+        sample = super().tensors(sample)
+        if self.function == "scatter_softmax":  # It works along the last dimension by default.
+            scores, upstream = (sample[name].detach().T.contiguous() for name in ("scores", "upstream"))
+            sample |= {"scores": scores.requires_grad_(), "upstream": upstream}
+        return sample
+
     def call(self, contender: str, scores: Tensor, ptr: Tensor) -> Callable[[Tensor], Tensor]:
         ours, groups = CONTENDERS[contender].ours, len(ptr) - 1
         library = import_module("pyg_ext.ops" if ours else "torch_scatter")
-        if self.function == "scatter_softmax":  # Along the last dimension, its default.
-            return lambda index: library.scatter_softmax(scores.T, index, dim_size=groups).T
+        if self.function == "scatter_softmax":
+            return lambda index: library.scatter_softmax(scores, index, dim_size=groups)
         if ours:
             return lambda index: getattr(library, self.function)(scores, index, None, groups)
         if self.function == "segment_log_softmax":
             return lambda index: library.scatter_log_softmax(scores, index, 0, dim_size=groups)
-        return lambda index: library.segment_max_csr(scores, ptr)[1].add(1).remainder(len(scores) + 1) - 1
+        return lambda index: library.segment_max_csr(scores, ptr)[1]

@@ -159,8 +159,8 @@ class Kernels(Witness, Protocol):
         with_weights: bool,
     ) -> Attended:
         """A softmax over each target's edges, dropout, and the weighted sum of `value [sources, H, C]`, plus
-        `bias [H, C]`. For `Form.DOT`, `value` is `[sources, C]`. A target with no edges, or only scores of -inf,
-        sums to zero."""
+        `bias [H, C]`. For `Form.DOT`, `value` is `[sources, C]`, and there is no bias or dropout. A target with no
+        edges, or only scores of -inf, sums to zero."""
 
     def attention_backward(
         self,

@@ -114,8 +114,10 @@ class DenseBatch:
         """From `[B, N, N, ...]` to `[E, ...]`."""
         if dense.shape[1:3] != self.shape[1:] or dense.size(0) not in (1, self.shape[0]):
             raise ValueError(f"With a dense adjacency, the shape of '{name}' must start with {list(self.shape)}")
-        pairs = dense.flatten(0, 2)
-        return pairs.index_select(0, self._entries if dense.size(0) == self.shape[0] else self._entries % len(pairs))
+        dense = dense.expand(*self.shape, *dense.shape[3:])
+        if dense.is_contiguous():
+            return dense.flatten(0, 2).index_select(0, self._entries)
+        return dense[torch.unravel_index(self._entries, self.shape)]  # slower, but flattening would copy all of it
 
     def per_graph(self, per_node: Tensor) -> Tensor:
         """From `[B · N, F]` to `[B, N, F]`."""

@@ -68,13 +68,14 @@ def sum_messages(edges: Edges, message: Message, bias: Tensor | None = None) -> 
     return _Aggregate()(edges, *message, broadcast(bias, "bias", message.x.shape[1:]))[0]
 
 
-def inverse_counts(edges: Edges, like: Tensor, exponent: float = -1) -> Tensor:
-    """Each target's number of edges to the power -1 or -0.5, or 0 if it has none."""
+def inverse_counts(edges: Edges, like: Tensor, root: bool = False) -> Tensor:
+    """One over each target's number of edges, or over its square root; 0 if it has none."""
     kernels = kernels_for(like)
     if kernels is None:
-        return in_degree(edges, like).pow(exponent).nan_to_num(posinf=0.0)
-    dtype, root = torch.promote_types(like.dtype, torch.float32), exponent != -1
-    return remember(edges, like, exponent, lambda: kernels.inverse_counts(edges.graph(kernels).by_target, dtype, root))
+        return in_degree(edges, like).pow(-0.5 if root else -1).nan_to_num(posinf=0.0)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    name = "inverse counts", root
+    return remember(edges, like, name, lambda: kernels.inverse_counts(edges.graph(kernels).by_target, dtype, root))
 
 
 def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tensor:

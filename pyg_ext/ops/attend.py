@@ -49,8 +49,10 @@ def attend(
         bias = _as_bias(context_mask, (sequences, queries, positions), query).transpose(1, 2)
         visible = visible & ~bias.isneginf().all(dim=2)
 
-    score = Score(Form.DOT, 1.0, context.flatten(0, 1), query, None if bias is None else bias.flatten(0, 1))
-    output, weights = softmax_and_sum(Padded(visible), score, value.flatten(0, 1), with_weights=return_weight)
+    key = context.flatten(0, 1)
+    value = key if value is context else value.flatten(0, 1)
+    score = Score(Form.DOT, 1.0, key, query, None if bias is None else bias.flatten(0, 1))
+    output, weights = softmax_and_sum(Padded(visible), score, value, with_weights=return_weight)
     return output if weights is None else (weights.view(sequences, positions, queries).mT.contiguous(), output)
 
 

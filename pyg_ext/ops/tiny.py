@@ -31,6 +31,8 @@ def tiny_sum(edges: Edges, message: Message, averages: bool, bias: Tensor | None
     x, weight, source_scale, target_scale, _ = message
     edges.check_device(x)
     edges.check_sources(x)
+    if not edges.num_targets * x.size(1):  # torch checks no bounds for an empty result
+        edges.check_if_readable()
     source, target = edges.ends()
     if source.dtype != torch.int64:
         source, target = source.long(), target.long()

@@ -46,3 +46,10 @@ def test_many_queries_take_this_route_and_never_read_padding():
     scores = (query.double() @ context.double().mT).masked_fill(~kept[:, None], -1e300)
     expected = (scores.softmax(2) * kept[:, None]) @ context.double()
     assert_agree(with_gradients(found, [query, context]), with_gradients(expected, [query, context]))
+
+
+def test_long_sequences_take_few_queries_at_a_time():
+    query, key = torch.randn(2, 128, 47), torch.randn(200_000, 47)
+    with mock.patch.object(many_queries, "segment_softmax", wraps=many_queries.segment_softmax) as softmax:
+        ops.ragged_attention(query, key, key, ptr=torch.tensor([0, 9, 200_000]))
+    assert max(call.args[1].nbytes for call in softmax.call_args_list) <= key.nbytes / 2

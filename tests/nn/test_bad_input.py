@@ -240,3 +240,10 @@ def test_the_same_seed_gives_the_same_bits(device, name):
         with pyg_ext.backend("fused"):
             runs.append(results(layer, x, edge_index.clone(), *per_edge))
     assert all(torch.equal(*pair) for pair in zip(*runs, strict=True))
+
+
+@pytest.mark.parametrize(("targets", "width", "target"), [(0, 7, 5), (4, 0, 9), (4, 0, -1)])
+def test_a_bad_target_is_named_even_if_the_result_is_empty(targets, width, target):
+    layer = pyg_ext.nn.GINConv(torch.nn.Identity(), aggr="mean")
+    with pytest.raises(IndexError, match=f"holds {target}"):
+        layer((torch.randn(4, width), torch.randn(targets, width)), torch.tensor([[0], [target]]))

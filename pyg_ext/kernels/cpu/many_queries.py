@@ -15,6 +15,7 @@ from pyg_ext.kernels.interface import Attended, AttentionGradients, Form, Score
 
 MIN_WORK = 1 << 20  # in multiplications; below it, the extra calls cost more than they save
 _MIN_QUERIES, _MAX_QUERIES = 4, 128
+_SMALL_SCORES = 1 << 21
 _MIN_LENGTH = 6  # of the mean sequence: a product takes six rows at a time
 
 
@@ -22,12 +23,19 @@ def serves(graph: Graph, score: Score, value: Tensor) -> bool:
     if score.form != Form.DOT:
         return False
     (segments, queries, width), length = score.target.shape, graph.by_target.num_entries
-    return queries >= _MIN_QUERIES and length >= _MIN_LENGTH * segments and length * queries * width >= MIN_WORK
+    is_large = length >= _MIN_LENGTH * segments and length * queries * width >= MIN_WORK
+    return is_large and min(queries, _queries_at_once(score, value)) >= _MIN_QUERIES
+
+
+def _queries_at_once(score: Score, value: Tensor) -> int:
+    """Backward holds four arrays of their scores, which stay small, or no larger than the keys and values."""
+    length, widths = max(value.size(0), 1), value.size(1) + score.target.size(2)
+    return min(max(_SMALL_SCORES // length, widths // 4), _MAX_QUERIES)
 
 
 def attention(graph: Graph, score: Score, value: Tensor, for_backward: bool, with_weights: bool) -> Attended:
     rows, outputs, all_stats, all_weights = graph.by_target, [], [], []
-    for _, _, _, weights, stats in _softmaxes(rows, score):
+    for _, _, _, weights, stats in _softmaxes(rows, score, value):
         outputs.append(outer_sums(rows, weights, value))
         all_stats.append(stats)
         all_weights += [weights] * with_weights
@@ -42,7 +50,7 @@ def attention_backward(
     assert score.source is not None
     rows, grad_queries, grad_edges = graph.by_target, [], []
     sums: list[Tensor] = []
-    for some, query, scores, weights, stats in _softmaxes(rows, score):
+    for some, query, scores, weights, stats in _softmaxes(rows, score, value):
         arriving = segment_dots(rows, grad[:, some], value)
         if grad_weights is not None:
             arriving += grad_weights[:, some]
@@ -56,11 +64,11 @@ def attention_backward(
     return AttentionGradients(_cleared(rows, sums[0]), _cleared(rows, sums[1]), _joined(grad_queries), grad_edge, None)
 
 
-def _softmaxes(rows: Csr, score: Score) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
+def _softmaxes(rows: Csr, score: Score, value: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
     """For each share of the queries: which they are, their scaled values, scores, weights and statistics."""
     assert score.source is not None
     queries = score.target.size(1)
-    shares = -(-queries // _MAX_QUERIES)
+    shares = -(-queries // _queries_at_once(score, value))
     for share in range(shares):
         some = slice(queries * share // shares, queries * (share + 1) // shares)
         query = score.target[:, some] * score.factor

@@ -10,7 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import Csr
 
 MAX_SPARE_BYTES = 256 << 20
-_MIN_BLOCK_BYTES = 1 << 20
+_MIN_BLOCK_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ spare: dict[int, np.ndarray] = {}
 
 
 def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-    """`torch.empty`. A large tensor reuses a dead one's block, or gets it from NumPy, which asks for huge pages."""
+    """`torch.empty`. A large tensor reuses a dead one's block, or gets one from NumPy, and can't be resized."""
     size = math.prod(shape) * dtype.itemsize
     if size < _MIN_BLOCK_BYTES:
         return torch.empty(shape, dtype=dtype, device=_CPU)
@@ -61,6 +61,7 @@ def _remove(least: int, most: int) -> np.ndarray | None:
     return None
 
 
+@torch.compiler.disable  # a tensor may die in the middle of a compiled function
 def _give_back(block: np.ndarray) -> None:
     spare[id(block)], kept = block, 0
     for key, each in reversed(spare.copy().items()):

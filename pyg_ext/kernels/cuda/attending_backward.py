@@ -69,7 +69,7 @@ def attention_backward(
     grad_target, grad_vector = torch.empty_like(given.target), None
 
     if form == Form.DOT:
-        weights, grad_scores = (stats.new_empty((graph.num_edge_ids, stats.size(2))) for _ in range(2))
+        weights, grad_scores = (new_by_edge(graph, stats, stats.shape[2:], stats.dtype) for _ in range(2))
         _pass_over_targets(graph, score, call, grad_target, weights, grad_scores)
         grad_value = _mixed_heads(graph, weights, known.grad, 1.0, given.value)
         grad_key = _mixed_heads(graph, grad_scores, given.target, score.factor, given.source)
