@@ -37,7 +37,16 @@ _BOTH: dict[str, tuple[Any, ...]] = {
 }
 CHOICES = {
     "cora": {**_BOTH, "consistency": (0.5, 2.0), "hidden_channels": (64,), "epochs": (1200,)},
-    "citeseer": {**_BOTH, "consistency": (0.5,)},
+    "citeseer": {
+        **_BOTH,
+        "temperature": (0.3, 0.15),
+        "consistency": (0.5, 1.5, 2.0),
+        "node_dropout": (0.3, 0.7),
+        "learning_rate": (0.02,),
+        "hidden_channels": (64,),
+        "passes": (8,),
+        "epochs": (1200,),
+    },
 }
 SEEDS = (100, 101, 102)  # Not those of the reported results.
 
@@ -67,8 +76,9 @@ def search(name: str, data: Data) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--root", help="the data folder (default: $PYG_EXT_DATA, else ./datasets)")
-    root = parser.parse_args().root
-    graphs = {name: datasets.load(name, root) for name in CHOICES}
+    parser.add_argument("--sets", nargs="+", choices=CHOICES, default=CHOICES)
+    args = parser.parse_args()
+    graphs = {name: datasets.load(name, args.root) for name in args.sets}
     print(json.dumps({name: search(name, data) for name, data in graphs.items()}, indent=1))
 
 

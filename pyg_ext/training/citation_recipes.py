@@ -33,7 +33,18 @@ RECIPES = {
     ("citeseer", "gat", "paper"): _GAT,
     ("pubmed", "gat", "paper"): replace(_GAT, out_heads=8, learning_rate=0.01, weight_decay=1e-3),
     ("cora", "gcn", "tuned"): replace(_TUNED, input_dropout=0.7, weight_decay=2e-4, epochs=1200),
-    ("citeseer", "gcn", "tuned"): replace(_TUNED, smoothing_hops=4, weight_decay=1e-3, epochs=600),
+    ("citeseer", "gcn", "tuned"): replace(
+        _TUNED,
+        hidden_channels=64,
+        input_dropout=0.5,
+        node_dropout=0.3,
+        smoothing_hops=4,
+        passes=8,
+        temperature=0.15,
+        learning_rate=0.02,
+        weight_decay=1e-3,
+        epochs=1200,
+    ),
 }
 
 PUBLISHED = {
