@@ -38,7 +38,7 @@ NOT_RUN = {
     "pytest": "is this suite",
 }
 ONLY_PARSED = {
-    "experiments.benchmark": "takes half an hour and the peers; tests/experiments runs it on small inputs",
+    "experiments.benchmark": "takes most of an hour and the peers; tests/experiments runs it on small inputs",
     "experiments.bandwidth": "streams gigabytes; tests/experiments runs it on small inputs",
 }
 SMALLER = {"--seeds": "2", "--num-nodes": "300", "--num-edges": "3000", "--scale": "0.0002", "--device": "cpu"}
