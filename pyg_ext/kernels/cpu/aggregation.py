@@ -6,7 +6,7 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.cpu.jit import kernel, record
-from pyg_ext.kernels.cpu.layout import Tiling, tiling
+from pyg_ext.kernels.cpu.layout import HAS_AVX512, Tiling, tiling
 from pyg_ext.kernels.cpu.memory import per_edge
 from pyg_ext.kernels.cpu.rows import Rows, plan_rows, prefetch_ahead
 from pyg_ext.kernels.cpu.tiles import prefetch
@@ -14,6 +14,7 @@ from pyg_ext.kernels.cpu.vector import head_sums, where
 from pyg_ext.kernels.interface import Message
 
 _CACHED_BYTES = 4 << 20  # features up to this size stay in the cache, where a prefetch only takes a load's place
+_PAIRED_LANES = 64 if HAS_AVX512 else 16  # two sums of a wider tile would not fit in the registers
 
 
 @record
@@ -57,7 +58,7 @@ def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor
 
 @kernel
 def _aggregate(part: int, rows: Rows, message: _Message, is_far: bool, bias: Any, out: Any) -> None:
-    # With nothing to wait for but the last addition, two sums advance side by side.
+    # With nothing to wait for but the last addition, two sums of a narrow tile advance side by side.
     is_plain = not (is_far or message.weight.given or message.edge_attr.given)
     for row in rows.of_part(part):
         start, stop, slot = rows.piece(part, row)
@@ -68,7 +69,10 @@ def _aggregate(part: int, rows: Rows, message: _Message, is_far: bool, bias: Any
                 paired, other = stop - (stop - start) % 2, out.zeros
                 for entry in range(start, paired, 2):
                     total += message.plain(rows.neighbor.at(entry), c)
-                    other += message.plain(rows.neighbor.at(entry + 1), c)
+                    if out.channels.step > _PAIRED_LANES:
+                        total += message.plain(rows.neighbor.at(entry + 1), c)
+                    else:
+                        other += message.plain(rows.neighbor.at(entry + 1), c)
                 total += other
             for entry in range(paired, stop):
                 upcoming = rows.upcoming(entry)

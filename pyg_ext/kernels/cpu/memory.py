@@ -10,7 +10,7 @@ from torch import Tensor
 from pyg_ext.graph import Csr
 
 MAX_SPARE_BYTES = 256 << 20
-_MIN_BLOCK_BYTES = 4 << 20  # from this size on, NumPy asks for huge pages
+_MIN_BLOCK_BYTES = 1 << 20  # malloc keeps smaller ones well enough
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ spare: dict[int, np.ndarray] = {}
 
 
 def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-    """`torch.empty`. A large tensor reuses a dead one's block, or gets one from NumPy, and can't be resized."""
+    """`torch.empty`. A large tensor can't be resized: it has a dead one's block, or NumPy's huge pages."""
     size = math.prod(shape) * dtype.itemsize
     if size < _MIN_BLOCK_BYTES:
         return torch.empty(shape, dtype=dtype, device=_CPU)
