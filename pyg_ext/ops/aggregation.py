@@ -70,12 +70,14 @@ def sum_messages(edges: Edges, message: Message, bias: Tensor | None = None) -> 
 
 def inverse_counts(edges: Edges, like: Tensor, root: bool = False) -> Tensor:
     """One over each target's number of edges, or over its square root; 0 if it has none."""
-    kernels = kernels_for(like)
-    if kernels is None:
-        return in_degree(edges, like).pow(-0.5 if root else -1).nan_to_num(posinf=0.0)
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    name = "inverse counts", root
-    return remember(edges, like, name, lambda: kernels.inverse_counts(edges.graph(kernels).by_target, dtype, root))
+
+    def work_out() -> Tensor:
+        if (kernels := kernels_for(like)) is None:
+            return in_degree(edges, like).pow(-0.5 if root else -1).nan_to_num(posinf=0.0)
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        return kernels.inverse_counts(edges.graph(kernels).by_target, dtype, root)
+
+    return remember(edges, like, ("inverse counts", root), work_out)
 
 
 def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tensor:

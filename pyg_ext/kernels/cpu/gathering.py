@@ -48,4 +48,5 @@ def _gather(part: int, parts: int, x: Any, index: Any, count: int, lead: int, ou
         source, upcoming = index[row], index[min(row + lead, count - 1)]
         for word in x.channels:
             prefetch(x, (upcoming, 0, word))
+            prefetch(out, (row + lead, 0, word))
             out[row, 0, word] = x[source, 0, word]
