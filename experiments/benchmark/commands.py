@@ -33,7 +33,7 @@ class Command(Work):
     @property
     def title(self) -> str:
         line = self.line.replace("-m pyg_ext", "pyg-ext").split(" --root")[0].split(" --out")[0]
-        return f"`{line.replace('-c ', 'python -c ').replace('{run}', 'RUN')}`"
+        return line.replace("-c ", "python -c ").replace("{run}", "RUN")
 
     def job(self, contender: str, samples: list[Sample]) -> Job:
         (sample,), folder = samples, Path(tempfile.mkdtemp())

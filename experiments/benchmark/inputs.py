@@ -150,5 +150,5 @@ def cora(root: Path) -> list[Sample]:
 ARXIV = Dataset("arxiv", arxiv)
 DDI = Dataset("ddi", lambda root: ogb_graph(root, "ogbl_ddi"))
 CORA = Dataset("Cora", cora)
-OWN_DATA = Dataset("its own", lambda root: [{}])
+OWN_DATA = Dataset("built in", lambda root: [{}])
 MOLECULES = Dataset("32 molecules", molecules)

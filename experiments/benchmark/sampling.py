@@ -1,5 +1,6 @@
 """One batch of neighbour sampling, from its seeds to its renumbered edges and its features."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -47,7 +48,12 @@ class Sampling(Work):
             nodes, places = nodes.sort()
             return [torch.tensor([step(order[: self.seeds])[2]]), nodes, *([] if x is None else [x[places]])]
 
-        return Job(from_scratch if self.with_setup else step, lambda: (next(batches),), outputs)
+        def next_seeds() -> tuple[Tensor]:
+            if self.with_setup:
+                gc.collect()  # PyG's loaders refer to themselves, so dead ones would pile up with their graphs.
+            return (next(batches),)
+
+        return Job(from_scratch if self.with_setup else step, next_seeds, outputs)
 
 
 def by_loader(work: Sampling, contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
