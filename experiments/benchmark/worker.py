@@ -98,8 +98,6 @@ class Runner:
         del self.job, self.samples
         samples = self._samples(self.work)
         gc.collect()
-        if memory := sys.modules.get("pyg_ext.kernels.cpu.memory"):
-            memory.spare.clear()  # Or else blocks that earlier calls left would serve unseen.
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

@@ -54,9 +54,6 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
 
-    from pyg_ext.kernels.cpu.memory import spare
-
-    spare.clear()  # Or else blocks that earlier calls left would serve unseen.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports each start and stop on stderr.
     # The resident size would miss whatever malloc recycles, so count allocations. torch and NumPy
     # keep separate books, and the sum of their peaks is an upper bound.

@@ -9,7 +9,7 @@ import torch
 
 from pyg_ext import ops
 from pyg_ext.kernels import cpu
-from pyg_ext.kernels.cpu import memory, products, threads
+from pyg_ext.kernels.cpu import products, threads
 from pyg_ext.kernels.interface import Form
 from tests.kernels.test_parity import check_aggregate, check_attention, edges_of
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients
@@ -47,29 +47,6 @@ def test_column_sums(shape):
     x = torch.randn(shape)
     with torch_threads(3):
         assert_agree(cpu.column_sums(x), x.double().sum(0))
-
-
-def test_a_block_is_reused_only_once_nothing_can_reach_it():
-    memory.spare.clear()
-    first = memory.empty(torch.float32, 1 << 20)
-    address, views = first.data_ptr(), [first[5:], first.numpy()[5:], first.untyped_storage()]
-    del first
-    while views:
-        assert memory.empty(torch.float32, 1 << 20).data_ptr() != address
-        views.pop()
-    both = memory.empty(torch.int32, 1 << 20), memory.empty(torch.float32, 1 << 20)
-    assert address in [tensor.data_ptr() for tensor in both]
-
-
-def test_spare_blocks_are_bounded_and_give_way_to_new_ones(monkeypatch):
-    monkeypatch.setattr(memory, "MAX_SPARE_BYTES", 13 << 20)
-    memory.spare.clear()
-    tensors = [memory.empty(torch.float32, size << 20) for size in (1, 1, 1, 1, 1, 4)]
-    del tensors
-    assert [block.nbytes >> 20 for block in memory.spare.values()] == [4, 4, 4]
-    larger = memory.empty(torch.float32, 2 << 20)
-    assert [block.nbytes >> 20 for block in memory.spare.values()] == [4]
-    assert larger.nbytes == 8 << 20
 
 
 def attend_on_a_large_graph():

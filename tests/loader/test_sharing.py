@@ -1,15 +1,14 @@
 """Workers, ready CSRs and memory maps."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_ext.kernels.cpu import memory
 from pyg_ext.loader import LinkNeighborLoader, NeighborLoader
+from pyg_ext.training.devices import peak_bytes
 from tests.loader.graphs import as_lists, assert_part_of, attributed, breadth_first
 from tests.support import torch_threads
 
@@ -102,11 +101,6 @@ def test_a_batch_of_a_huge_graph_takes_little_memory(tmp_path, disjoint):
     neighbor = np.array([0, nodes - 2, 0], np.int32)
     loader = NeighborLoader(Data(x=x), [-1, 2], [nodes - 1], disjoint=disjoint, csr=(ptr, neighbor))
     loader([0])  # compiles
-    memory.spare.clear()
-    tracemalloc.start()  # sees NumPy, from which all large arrays come
-    try:
-        batch = loader([0])
-        assert tracemalloc.get_traced_memory()[1] < 100_000
-    finally:
-        tracemalloc.stop()
+    assert peak_bytes(lambda: loader([0]), torch.device("cpu")) < 100_000
+    batch = loader([0])
     assert (batch.n_id.tolist(), batch.x[:, 0].tolist()) == ([nodes - 1, 0, nodes - 2], [0, 0, 5])

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_ext.kernels.cpu import memory
 from pyg_ext.training.devices import peak_bytes, resolve_device
 
 MB = 10**6
@@ -33,11 +32,3 @@ def test_peak_counts_numpys_memory_too():
         return torch.from_numpy(np.empty(20 * MB, np.uint8)), torch.empty(30 * MB, dtype=torch.uint8)
 
     assert peak_bytes(work, torch.device("cpu")) == pytest.approx(50 * MB, rel=0.01)
-
-
-def test_peak_counts_a_block_that_an_earlier_call_left():
-    def work():
-        return memory.empty(torch.int32, 5 * MB)
-
-    work()
-    assert peak_bytes(work, torch.device("cpu")) == pytest.approx(20 * MB, rel=0.01)
