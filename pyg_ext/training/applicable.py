@@ -8,7 +8,7 @@ from pyg_ext.training.recipes import Recipe
 Subject = Literal["nodes", "molecules", "links"]
 
 _WHOLE_GRAPH = ("smoothing_hops", "consistency", "passes")
-_NODES = (*_WHOLE_GRAPH, "node_dropout", "temperature", "symmetrize", "normalize_features", "fanout")
+_NODES = (*_WHOLE_GRAPH, "node_dropout", "temperature", "symmetrize", "normalize_features", "fanout", "balance_classes")
 _UNUSED = {"nodes": (), "links": _NODES, "molecules": (*_NODES, "residual", "input_dropout", "out_heads")}
 _SUBJECTS: dict[str, Subject] = {"graphproppred": "molecules", "linkproppred": "links"}
 

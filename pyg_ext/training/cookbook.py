@@ -24,6 +24,8 @@ def recipe_for(dataset: str, model: str = "gcn", name: str = "paper") -> Recipe:
 
 def published_score(dataset: str, recipe: Recipe) -> float | None:
     """The mean test score that was published for the named recipe most like this one, or else for `paper`."""
+    if recipe.balance_classes:  # It is scored in another way.
+        return None
     paper = (dataset, recipe.model, "paper")
     named = (key for key in RECIPES if key[:2] == paper[:2])
     nearest = min(named, key=lambda key: sum(map(ne, astuple(RECIPES[key]), astuple(recipe))), default=paper)

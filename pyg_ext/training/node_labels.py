@@ -18,13 +18,35 @@ def accuracy(y_true: Tensor, y_pred: Tensor) -> float:
     return int((y_true == y_pred).sum()) / len(y_true)
 
 
+def balanced_accuracy(y_true: Tensor, y_pred: Tensor) -> float:
+    """The mean recall of the classes in `y_true`. A constant answer gets one part in their number."""
+    sizes = y_true.bincount()
+    found = y_true[y_true == y_pred].bincount(minlength=len(sizes))
+    return (found.double() / sizes).nanmean().item()
+
+
 class Split(NamedTuple):
     nodes: Tensor
     labels: Tensor  # A class for each node, or a row of 0s and 1s for several yes-or-no targets.
+    weights: Tensor | None = None  # Each node's weight in the loss. They average 1 over a whole split.
+
+    def balanced(self) -> "Split":
+        """With the same total weight for each class."""
+        weights = 1 / self.labels.bincount()[self.labels]
+        return self._replace(weights=weights / weights.mean())
+
+    def batch(self, places: Tensor, device: torch.device) -> "Split":
+        """The nodes at `places`, for logits that start with just these nodes."""
+        weights = None if self.weights is None else self.weights[places].to(device)
+        return Split(torch.arange(len(places), device=device), self.labels[places].to(device), weights)
 
     def loss(self, logits: Tensor) -> Tensor:
+        logits = logits.index_select(0, self.nodes)
+        if self.weights is not None:
+            # cross_entropy's own weights are normalised within each batch, so small batches would not be balanced.
+            return (F.cross_entropy(logits, self.labels, reduction="none") * self.weights).mean()
         criterion = F.cross_entropy if self.labels.dim() == 1 else F.binary_cross_entropy_with_logits
-        return criterion(logits.index_select(0, self.nodes), self.labels)
+        return criterion(logits, self.labels)
 
     def score(self, logits: Tensor, metric: Callable[[Tensor, Tensor], float] = accuracy) -> float:
         predicted = logits.argmax(dim=1) if self.labels.dim() == 1 else logits
@@ -32,7 +54,7 @@ class Split(NamedTuple):
 
 
 class NodeClassification(Task):
-    """Labelled nodes, scored by `data.evaluator` or else by accuracy."""
+    """Labelled nodes, scored by `data.evaluator` or else by accuracy, which the recipe may balance."""
 
     def __init__(self, data: Data, num_nodes: int, recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe
@@ -40,7 +62,10 @@ class NodeClassification(Task):
         self.metric = evaluator.metric if evaluator else "accuracy"
         self._scorer: Callable[[Tensor, Tensor], float] = evaluator or accuracy
         y = _classes(data.y, num_nodes) if self.metric == "accuracy" else data.y.to(torch.get_default_dtype())
-        self.train, self.valid, self.test = splits = _splits(data, y, device)
+        splits = _splits(data, y, device)
+        if recipe.balance_classes:
+            self.metric, self._scorer, splits = "balanced accuracy", balanced_accuracy, _balanced(splits)
+        self.train, self.valid, self.test = splits
         self.num_outputs = y.size(1) if y.dim() == 2 else max(int(split.labels.max()) for split in splits) + 1
 
     @abstractmethod
@@ -83,6 +108,18 @@ def _splits(data: Data, y: Tensor, device: torch.device) -> list[Split]:
             raise ValueError(f"data.{name} selects a node of class {int(labels.min())}: classes count from 0")
         splits.append(Split(mask.nonzero().view(-1).to(device), labels.to(device)))
     return splits
+
+
+def _balanced(splits: list[Split]) -> list[Split]:
+    for name, split in zip(("training", "validation", "test"), splits, strict=True):
+        if split.labels.is_floating_point():
+            raise ValueError("balance_classes needs one class for each node, and these have yes-or-no targets")
+        if split.labels.min() == split.labels.max():
+            raise ValueError(
+                f"The {name} nodes are all of one class, so a constant answer would get full marks. Label three "
+                "nodes or more of each class, or turn balance_classes off (--no-balance-classes)"
+            )
+    return [split.balanced() for split in splits]
 
 
 def _describe(tensor: Tensor) -> str:

@@ -4,7 +4,7 @@ import csv
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,24 +28,31 @@ _FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)'*[=+\-@＝＋－＠]")
 
 
 def default_recipe(graph: OwnGraph, model: ModelName = "gcn") -> Recipe:
-    """A recipe that works whether the features, the edges or both tell the classes apart."""
+    """A recipe that works whether the features, the edges or both tell the classes apart, rare ones included."""
     # A node's embedding gets one part in `train_nodes` of the gradient, which a fixed penalty would drown.
     train_nodes = int(graph.data.train_mask.sum())
-    return Recipe(model=model, residual=True, weight_decay=min(5e-4, 1 / train_nodes), epochs=500, patience=50)
+    decay = min(5e-4, 1 / train_nodes)
+    return Recipe(model=model, residual=True, weight_decay=decay, epochs=500, patience=50, balance_classes=True)
 
 
 def train(
     graph: OwnGraph, recipe: Recipe, seeds: Sequence[int] = (0,), *, out: str | os.PathLike[str], **options: Any
 ) -> Summary:
     """`run_experiment`, with its `options`, into a folder that then holds all that `predict` needs."""
-    state = graph.state()
+    run, state = RunFolder(Path(out)), graph.state()
+    if options.get("resume") and ranks.from_first(lambda: _predates_balancing(run)):
+        recipe = replace(recipe, balance_classes=False)
     source = {"digest of the encoded graph": state["digest"]}
     summary = run_experiment(_DATASET, graph.data, recipe, seeds, out=out, source=source, **options)
     if ranks.rank() == 0:
-        run = RunFolder(Path(out))
         with run.locked():
             save_tensors(run.path / _GRAPH_FILE, state)
     return summary
+
+
+def _predates_balancing(run: RunFolder) -> bool:
+    """Such a run must end with the loss and the score that it began with, though the default has changed."""
+    return run.settings_file.exists() and "balance_classes" not in run.settings().get("recipe", {})
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,8 @@ class Recipe:
         epochs: The most epochs to train.
         patience: Stop after this many epochs with neither a better validation score nor a lower
             validation loss. `None` never stops early.
+        balance_classes: Let every class count the same, however rare: in the loss, and in the score, which becomes
+            balanced accuracy (the mean of the classes' recalls). Node tasks only.
     """
 
     model: ModelName = "gcn"
@@ -74,6 +76,7 @@ class Recipe:
     eval_every: int = 1
     epochs: int = 200
     patience: int | None = None
+    balance_classes: bool = False
 
     def __post_init__(self) -> None:
         self._require("model", self.model in get_args(ModelName), " or ".join(get_args(ModelName)))

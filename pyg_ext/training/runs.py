@@ -113,7 +113,10 @@ class RunFolder:
 
     def _require_no_other_run(self, settings: Mapping[str, Any], resume: bool) -> None:
         if resume and self.settings_file.exists():
-            if changes := _changes(self.settings(), json.loads(json.dumps(settings))):
+            stored = self.settings()
+            if isinstance(stored.get("recipe"), dict):  # A field that is newer than the run had its default.
+                stored["recipe"] = asdict(Recipe()) | stored["recipe"]
+            if changes := _changes(stored, json.loads(json.dumps(settings))):
                 advice = "Repeat them, or train again in a new folder"
                 raise ValueError(f"The run in {self.path} was started with other settings: {changes}. {advice}")
         elif self.path.exists() and (not self.path.is_dir() or self._content()):

@@ -20,7 +20,7 @@ from pyg_ext.training import budget, ranks
 from pyg_ext.training.blocks import Block, Neighborhoods, OnBlocks
 from pyg_ext.training.devices import seeded
 from pyg_ext.training.few_labels import drop_nodes
-from pyg_ext.training.node_labels import NodeClassification, Split, require_tensors
+from pyg_ext.training.node_labels import NodeClassification, require_tensors
 from pyg_ext.training.node_task import model_features, model_graph
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import build_network
@@ -85,8 +85,7 @@ class SampledTask(NodeClassification):
         nodes, blocks = self.graph.draw(self.train.nodes[places], self.fanout)
         x = drop_nodes(self._features(nodes), self.recipe.node_dropout)
         logits = network(x, [block.to(self.device) for block in blocks])
-        seeds = torch.arange(len(places), device=self.device)
-        return Split(seeds, self.train.labels[places].to(self.device)).loss(logits)
+        return self.train.batch(places, self.device).loss(logits)
 
     @torch.no_grad()
     def logits(self, model: Any) -> Tensor:

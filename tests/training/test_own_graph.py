@@ -3,11 +3,15 @@ import json
 import os
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.utils.class_weight import compute_class_weight
 
 from pyg_ext.datasets.own_graph import read_graph
 from pyg_ext.training import fit, own_graph
@@ -87,6 +91,41 @@ def test_it_learns_from_whatever_tells_the_classes_apart(clue):
     assert accuracy_on_hidden({str(node): "ab"[each] for node, each in enumerate(classes)}, map(str, range(100))) > 0.85
 
 
+@pytest.mark.parametrize("flags", [[], ["--fanout", "5,5", "--batch-size", "512", "--epochs", "30"]])
+def test_a_rare_class_is_learned_and_scored_as_much_as_a_common_one(flags):
+    random, count = np.random.default_rng(0), 4000
+    is_fraud = np.arange(count) % 67 == 0
+    amount, truth = random.normal(size=count) + 2 * is_fraud, np.where(is_fraud, "fraud", "fine")
+    shown = np.where(np.arange(count) < 1500, "", truth)
+    write("nodes.csv", [("id", "amount", "kind"), *zip(range(count), amount, shown, strict=True)])
+    write("edges.csv", [("source", "target"), *random.integers(count, size=(2 * count, 2))])
+    summary = json.loads(run("train", *FILES, "--label", "kind", "--out", "run", "--json", *flags).stdout)
+    predicted = np.array(own_graph.predict("run").labels)
+
+    assert balanced_accuracy_score(truth[:1500], predicted[:1500]) > 0.75  # The best possible is 0.84.
+    assert summary["metric"] == "balanced accuracy"
+    data = read_graph("edges.csv", "nodes.csv", "kind").data
+    for name, mask in [("valid", data.val_mask.numpy()), ("test", data.test_mask.numpy())]:
+        assert summary[name] == pytest.approx([balanced_accuracy_score(truth[mask], predicted[mask])])
+
+
+def test_the_balanced_loss_and_the_epoch_that_is_kept():
+    graph = read_graph("edges.csv", "nodes.csv", "department")
+    result = fit(graph.data, replace(own_graph.default_recipe(graph), epochs=20))
+    y, logits = graph.data.y[graph.data.val_mask], result.logits[graph.data.val_mask]
+    weight = torch.tensor(compute_class_weight("balanced", classes=np.arange(3), y=y.numpy())).float()
+    assert result.best.valid_loss == pytest.approx(F.cross_entropy(logits, y, weight).item(), rel=1e-5)
+    assert result.best.valid == max(epoch.valid for epoch in result.history)
+
+
+def test_a_score_that_a_constant_answer_would_win_is_refused():
+    write("nodes.csv", [("id", "kind"), *((node, "ab"[node == 5]) for node in range(30))])
+    write("edges.csv", [("source", "target"), (0, 1)])
+    command = "train", *FILES, "--label", "kind", "--epochs", "1"
+    assert "validation nodes are all of one class" in run(*command, status=1).stderr
+    assert "own graph: accuracy" in run(*command, "--no-balance-classes").stdout
+
+
 def test_formulas_stay_text_and_other_text_is_kept():
     risky = ["=1+1", "+A1", "-A1", "@SUM(A1)", "-1+2", "'=1+1"]
     plain = ["-5", "007", "NA", 'a "b", c', "a;=1", "a\rb", "'a", "戒"]
@@ -144,6 +183,7 @@ def test_the_linqs_cora_files_unedited():
     truth = {line.split()[0]: line.split()[-1] for line in Path("cora/cora.content").read_text().splitlines()}
     assert [row["id"] for row in rows("predicted.csv")] == list(truth)
     is_held_out = torch.load("run/graph.pt", weights_only=True)["data"]["test_mask"]
-    accuracy = accuracy_on_hidden(truth, [node for node, held in zip(truth, is_held_out, strict=True) if held])
+    predicted = [row["label"] for row in rows("predicted.csv")]
+    accuracy = balanced_accuracy_score(*np.array([list(truth.values()), predicted])[:, is_held_out.numpy()])
     assert accuracy == pytest.approx(summary["test"][0])
     assert accuracy >= 0.8
