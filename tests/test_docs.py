@@ -39,6 +39,7 @@ NOT_RUN = {
 }
 ONLY_PARSED = {
     "experiments.benchmark": "takes most of an hour and the peers; tests/experiments runs it on small inputs",
+    "experiments.record": "needs the results of a benchmark run; tests/experiments runs it on made-up ones",
     "experiments.bandwidth": "streams gigabytes; tests/experiments runs it on small inputs",
 }
 SMALLER = {"--seeds": "2", "--num-nodes": "300", "--num-edges": "3000", "--scale": "0.0002", "--device": "cpu"}

@@ -23,7 +23,7 @@ import torch
 from pyg_ext.datasets import DatasetError
 
 from . import report
-from .case import Case
+from .case import Case, faster
 from .cases import CASES, GROUPS
 from .measure import Bench, Settings
 from .processes import REPOSITORY
@@ -42,9 +42,15 @@ def interpreter(text: str) -> str:
     return os.path.abspath(path)
 
 
+def checkout(text: str) -> Path:
+    if not Path(text, "pyg_ext", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of pyg_ext")
+    return Path(text).resolve()
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m experiments.benchmark", description=__doc__)
-    add = parser.add_argument
+    add, names = parser.add_argument, [name for name in CONTENDERS if name != "checkout"]
     add("cases", nargs="*", help=f"names, patterns or groups (default: all). Groups: {', '.join(GROUPS)}")
     add("--list", action="store_true", help="list the cases and stop")
     add("--render", type=Path, metavar="FILE", help="print a results file as Markdown tables and stop")
@@ -56,11 +62,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--root", type=Path, default=os.environ.get("PYG_EXT_DATA", "datasets"), help="default: $PYG_EXT_DATA")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME", help="%(choices)s")
+    add("--contenders", nargs="+", choices=names, default=names, metavar="NAME", help="%(choices)s")
     add("--sparse-python", type=interpreter, help="an interpreter with PyG, torch-sparse and pyg-lib")
     add("--dgl-python", type=interpreter, help="an interpreter with DGL")
+    add("--checkout", type=checkout, metavar="DIR", help="another version of pyg_ext, to stay within 15%% of")
     add("--threads", type=positive, default=torch.get_num_threads(), help="default: torch's")
-    add("--rounds", type=positive, default=Settings.rounds, help="default: %(default)s, or 3 for slow contenders")
+    add("--rounds", type=positive, default=Settings.rounds, help="default: %(default)s")
+    add("--fewest-rounds", type=positive, default=Settings.fewest_rounds, help="for the slow (default: %(default)s)")
     add("--backend", choices=["auto", "fused"], default="auto", help="the route that `ours` takes")
     add("--memory-limit", type=float, metavar="GB", help="for a peer's edge tensors (default: 16; 40 on CUDA)")
     add("--together", type=positive, help="cases that start at once (default: 1; on CUDA, one for two cores)")
@@ -80,25 +88,31 @@ def select(patterns: list[str], device: str) -> list[Case]:
     return [case for case in cases if any(matches(case, pattern) for pattern in patterns or ["*"])]
 
 
+def beside_checkout(case: Case) -> Case:
+    return replace(case, targets=(*case.targets, faster(1 / 1.15, "checkout"))) if "ours" in case.contenders else case
+
+
 def describe(bench: Bench) -> report.Record:
     versions = {name: dict(found) for name, found in bench.versions.items()}
     gpus = {found.pop("gpu") for found in versions.values() if "gpu" in found}
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     hardware = [*gpus, models[0], f"{len(os.sched_getaffinity(0))} cores", f"{memory:.0f} GiB"]
-    settings = {name: getattr(bench.settings, name) for name in ("threads", "rounds", "backend")}
+    settings = {name: getattr(bench.settings, name) for name in ("threads", "rounds", "fewest_rounds", "backend")}
+    if other := bench.settings.checkout:
+        settings["checkout"] = commit(other) or other.name
     return {"hardware": ", ".join(hardware), **settings, "versions": versions}
 
 
-def commit() -> str:
+def commit(folder: Path) -> str:
     command = ["git", "describe", "--always", "--dirty"]
-    found = shutil.which("git") and subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    found = shutil.which("git") and subprocess.run(command, cwd=folder, capture_output=True, text=True)
     return found.stdout.strip() if found else ""
 
 
 def run(cases: list[Case], settings: Settings, out: Path) -> bool:
     """Says whether every case had its data, and our routes ran and were right."""
-    started, version = datetime.now(timezone.utc).isoformat(timespec="milliseconds"), commit()
+    started, version = datetime.now(timezone.utc).isoformat(timespec="milliseconds"), commit(REPOSITORY)
     with Bench(settings) as bench:
         for source in dict.fromkeys(case.source for case in cases):
             try:
@@ -106,13 +120,15 @@ def run(cases: list[Case], settings: Settings, out: Path) -> bool:
             except (OSError, DatasetError) as error:
                 print(f"Skipping the cases on {source.title}: {error}", file=sys.stderr)
         ready = [case for case in cases if case.source in bench.inputs]
-        sound = len(ready) == len(cases)
+        sound, rows = len(ready) == len(cases), []
         for case, figures in bench.measure(ready):
-            row = report.row(case, figures, started)
+            rows.append(row := report.row(case, figures, started))
             report.update(out, case.name, row, describe(bench) | {"commit": version})
             print(report.summary(case.name, row), flush=True)
             ours = (found for name, found in figures.items() if name not in CONTENDERS or CONTENDERS[name].ours)
             sound &= all(found["status"] != "failed" and found.get("equal", True) for found in ours)
+    if means := report.means(rows):
+        print("", *report.means_table(means), sep="\n")
     return sound
 
 
@@ -135,17 +151,21 @@ def main(arguments: list[str] | None = None) -> int:
         sys.exit("--device cuda needs a GPU that torch can use, and there is none.")
     if options.tiny:
         cases = [replace(case, name=f"{case.name}-tiny", source=case.source.tiny()) for case in cases]
+    if options.checkout:
+        cases = [beside_checkout(case) for case in cases]
     pythons = {"sparse": options.sparse_python, "dgl": options.dgl_python}
     settings = Settings(
         root=options.root,
         threads=options.threads,
         rounds=options.rounds,
+        fewest_rounds=options.fewest_rounds,
         timeout=options.timeout,
         memory_limit=1e9 * (options.memory_limit or (40 if on_gpu else 16)),
         backend=options.backend,
         together=options.together or (min(max(len(os.sched_getaffinity(0)) // 2, 1), 8) if on_gpu else 1),
-        contenders=frozenset(options.contenders),
+        contenders=frozenset([*options.contenders, "checkout"]),
         pythons={name: python for name, python in pythons.items() if python},
+        checkout=options.checkout,
     )
     return 0 if run(cases, settings, options.out) else 1
 

@@ -14,6 +14,7 @@ class Target(NamedTuple):
     peers: tuple[str, ...] = ()
     measure: str = "seconds"
     subject: str = "ours"
+    pooled: bool = False  # It is for the geometric mean over the cases of this group on this input.
 
 
 def faster(factor: float, *peers: str) -> Target:

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from . import families
+from .accelerated import Accelerated
 from .case import Case, Target, faster, leaner
 from .epochs import Epoch
-from .inputs import ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
+from .inputs import AMAZON, ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
 from .layers import Dropout, Layer
 from .sampling import Sampling
 from .segments import Softmax
@@ -14,6 +16,9 @@ from .survey import SURVEY
 
 GROUPS = {
     "layers": "One layer",
+    "any-sum": "Any layer through `accelerate`: sums, at width 64",
+    "any-gate": "Any layer through `accelerate`: gates, at width 64",
+    "any-softmax": "Any layer through `accelerate`: softmax, at width 64",
     "neighbours": "SAGE, GraphConv, GIN and LightGCN",
     "options": "Options and odd widths",
     "molecules": "Batches of molecules",
@@ -46,15 +51,36 @@ GATV2 = Layer("GATv2", 64, 8, heads=8)
 SIXTH = leaner(6)
 RIVALS = "compiled", "dgl"
 GCN_RIVALS = *RIVALS, "csr", "torch-sparse"
+BEST_SUM, BEST_SOFTMAX, LEVEL = faster(2, "best"), faster(3, "best"), faster(1, "best")
 
 LAYERS = [
-    Case("layers", "arxiv-gat", ARXIV, GAT, (faster(18), faster(7, "dgl"), SIXTH), RIVALS),
-    Case("layers", "arxiv-gat-wide", ARXIV, WIDE_GAT, (faster(15), faster(6, "dgl"), SIXTH), RIVALS),
-    Case("layers", "arxiv-gcn", ARXIV, GCN, (faster(10), faster(2, *GCN_RIVALS), SIXTH), GCN_RIVALS),
-    Case("layers", "ddi-gat", DDI, GAT, (faster(80), faster(20, "dgl")), RIVALS),
-    Case("layers", "ddi-gcn", DDI, GCN, (faster(80), faster(1, "dgl")), GCN_RIVALS),
-    Case("layers", "cora-gat", CORA, GAT, (faster(3),), RIVALS),
-    Case("layers", "cora-gcn", CORA, GCN, (faster(2),), GCN_RIVALS),
+    Case("layers", "arxiv-gat", ARXIV, GAT, (faster(18), BEST_SOFTMAX, faster(7, "dgl"), SIXTH), RIVALS),
+    Case("layers", "arxiv-gat-wide", ARXIV, WIDE_GAT, (faster(15), BEST_SOFTMAX, faster(6, "dgl"), SIXTH), RIVALS),
+    Case("layers", "arxiv-gcn", ARXIV, GCN, (faster(10), BEST_SUM, faster(2, *GCN_RIVALS), SIXTH), GCN_RIVALS),
+    Case("layers", "ddi-gat", DDI, GAT, (faster(80), BEST_SOFTMAX, faster(20, "dgl")), RIVALS),
+    Case("layers", "ddi-gcn", DDI, GCN, (faster(80), BEST_SUM, faster(1, "dgl")), GCN_RIVALS),
+    Case("layers", "cora-gat", CORA, GAT, (faster(3), LEVEL), RIVALS),
+    Case("layers", "cora-gcn", CORA, GCN, (faster(2), LEVEL), GCN_RIVALS),
+]
+
+FAMILY_TARGETS = {
+    family: tuple(target._replace(pooled=True) for target in (faster(pyg), faster(best, "best"), leaner(4)))
+    for family, pyg, best in [("sum", 10, 2), ("gate", 8, 3), ("softmax", 8, 3)]
+}
+OWN_TARGETS = {
+    name: (faster(factor, "best"),)
+    for name, factor in {"appnp": 2, "resgated": 3, "cg": 3, "gen": 3, "transformer": 5}.items()
+}
+FAMILIES = [
+    Case(
+        f"any-{layer.family}",
+        f"any-{layer.family}-{graph}-{name.removeprefix(f'{layer.family}-')}",
+        source,
+        Accelerated(name),
+        (faster(1.5), *OWN_TARGETS.get(name, ()), *FAMILY_TARGETS[layer.family]),
+    )
+    for graph, source in {"amazon": AMAZON, "arxiv": ARXIV}.items()
+    for name, layer in families.LAYERS.items()
 ]
 
 NEIGHBOURS = [
@@ -212,4 +238,4 @@ CUDA = [
 ]
 
 TARGETED = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING]
-CASES = [*TARGETED, *SURVEY, *CUDA]
+CASES = [*TARGETED, *FAMILIES, *SURVEY, *CUDA]

@@ -5,11 +5,11 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from importlib import util
 from pathlib import Path
 
 import torch
 
-from .processes import REPOSITORY
 from .work import CONTENDERS, Job, Sample, Work
 
 # What users run today: PyG's usual script, here on data that is parsed already.
@@ -39,11 +39,12 @@ class Command(Work):
         (sample,), folder = samples, Path(tempfile.mkdtemp())
         places = {"root": sample.get("root"), "run": folder / "run", "data": folder / "data.pt"}
         torch.save(sample, places["data"])
+        checkout = Path(util.find_spec("pyg_ext").origin).parents[1]  # This worker's, which may be another one.
 
         def run(arguments: list[str], out: Path | None = None) -> list[torch.Tensor]:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 filled = [each.format(out=out or Path(scratch, "out"), **places) for each in arguments]
-                subprocess.run([sys.executable, *filled], cwd=REPOSITORY, check=True, capture_output=True)
+                subprocess.run([sys.executable, *filled], cwd=checkout, check=True, capture_output=True)
             return [torch.ones(1)]  # Only that both succeed is compared; the epochs' rows compare accuracy.
 
         if self.before:

@@ -131,6 +131,16 @@ def arxiv(root: Path) -> list[Sample]:
         return [undirected(arrays["edge_index"], len(arrays["label"]))]
 
 
+def amazon_computers(root: Path) -> list[Sample]:
+    places = root / "other" / "amazon_computers.npz", root / "Computers" / "raw" / "amazon_electronics_computers.npz"
+    if not (path := next(filter(Path.exists, places), None)):
+        raise FileNotFoundError(f'{places[1]} is missing. PyG\'s Amazon(root, "Computers") downloads it.')
+    with np.load(path) as arrays:
+        degrees = np.diff(arrays["adj_indptr"])
+        edges = np.stack([np.arange(len(degrees)).repeat(degrees), arrays["adj_indices"]])
+    return [undirected(edges[:, edges[0] != edges[1]], len(degrees))]
+
+
 def molecules(root: Path, batches: int = 100, size: int = 32) -> list[Sample]:
     atoms, bonds = (
         ogb_table(root, "ogbg_molhiv", f"num-{part}-list", batches * size).reshape(batches, size)
@@ -148,6 +158,7 @@ def cora(root: Path) -> list[Sample]:
 
 
 ARXIV = Dataset("arxiv", arxiv)
+AMAZON = Dataset("Amazon Computers", amazon_computers)
 DDI = Dataset("ddi", lambda root: ogb_graph(root, "ogbl_ddi"))
 CORA = Dataset("Cora", cora)
 OWN_DATA = Dataset("built in", lambda root: [{}])

@@ -23,8 +23,7 @@ from .work import CONTENDERS, Sample
 Figures = dict[str, dict[str, Any]]  # By contender: its status, and what was measured or why not.
 
 LIVE_EDGE_TENSORS = 4
-FEWEST_ROUNDS = 3
-ENOUGH_SECONDS = 2.0  # A contender that has been timed for this long stops at the fewest rounds.
+ENOUGH_SECONDS = 0.7  # For each of the fewest rounds. A contender that has been timed for so long stops at those.
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Settings:
     root: Path
     threads: int
     rounds: int = 7
+    fewest_rounds: int = 3
     turn_seconds: float = 0.06
     timeout: float = 300
     memory_limit: float = 16e9
@@ -39,6 +39,7 @@ class Settings:
     together: int = 1  # How many cases start and compile at once.
     contenders: frozenset[str] = frozenset(CONTENDERS)
     pythons: dict[str, str] = field(default_factory=dict)
+    checkout: Path | None = None
 
 
 class Bench(ExitStack):
@@ -90,10 +91,10 @@ class Bench(ExitStack):
         settings = self.settings
         python = settings.pythons.get(CONTENDERS[name].python or "", sys.executable)
         threads = case.work.threads or settings.threads
-        interpreter = self.interpreter(python, threads, CONTENDERS[name].environment)
+        interpreter = self.interpreter(python, threads, CONTENDERS[name].environment, CONTENDERS[name].imports)
         worker = self.enter_context(closing(Worker(interpreter, settings.timeout)))
         file = self.inputs[case.source][1]
-        if versions := worker.ask("load", case.work, name, file, threads, settings.backend):
+        if versions := worker.ask("load", case.work, name, file, threads, settings.backend, settings.checkout):
             self.versions[name if python != sys.executable else "ours"] = versions
         return worker
 
@@ -105,17 +106,19 @@ class Bench(ExitStack):
         return worker
 
     def _race(self, case: Case, workers: dict[str, Worker]) -> Figures:
+        choices = {}
         for name, worker in workers.items():
             if "out of memory" in str(worker.failure):  # Perhaps only because others were starting too.
                 worker = workers[name] = self._start(case, name)
             if not CONTENDERS[name].compiles:
-                worker.ask("warm_up", self._outputs(case, name))
+                choices[name] = worker.ask("warm_up", self._outputs(case, name))
         checks = self._check(case, workers)
 
         turns: dict[str, list[list[float]]] = {name: [] for name in workers}
+        fewest = self.settings.fewest_rounds
         for done in range(self.settings.rounds):
             for name, worker in workers.items():
-                if done < FEWEST_ROUNDS or sum(map(sum, turns[name])) < ENOUGH_SECONDS:
+                if done < fewest or sum(map(sum, turns[name])) < fewest * ENOUGH_SECONDS:
                     turns[name].append(worker.ask("turn", self.settings.turn_seconds) or [])
 
         too_large = {"status": "out of memory", "reason": "its edge tensors would pass the limit; not run"}
@@ -124,16 +127,19 @@ class Bench(ExitStack):
         weigh = case.work.device == "cuda" or "bytes" in measures
         for name, worker in workers.items():
             memory = {"resident": worker.ask("resident")} if "resident" in measures else {}
-            memory |= {"bytes": worker.ask("extra_memory")} if weigh else {}
-            figures[name] = worker.failure or timing(turns[name]) | memory | checks.get(name, {})
+            memory |= {"bytes": worker.ask("extra_memory")} if weigh and CONTENDERS[name].weighed else {}
+            figures[name] = worker.failure or timing(turns[name]) | memory | checks.get(name, {}) | choices.get(
+                name, {}
+            )
             worker.close()
         return figures
 
     def _check(self, case: Case, workers: dict[str, Worker]) -> Figures:
-        """Compares outputs and input gradients with those of the first peer that ran."""
+        """Compares outputs and input gradients with those of the first peer that ran, or else of the other checkout."""
         running = [name for name, worker in workers.items() if not worker.failure]
-        oracle = next((name for name in running if not CONTENDERS[name].ours), None)
-        if oracle is None:
+        peers = [name for name in running if not CONTENDERS[name].ours]
+        oracle = peers[0] if peers else "checkout"
+        if oracle not in running:
             return {}
         file = self._outputs(case, oracle)
         if case.work.dtype == "bfloat16":
@@ -149,7 +155,7 @@ class Bench(ExitStack):
         assert isinstance(case.work, Layer)
         other_shape = replace(case, work=replace(case.work, width=case.work.width * 3 // 8))
         turns: dict[str, list[list[float]]] = {stage: [] for stage in STAGES}
-        for _ in range(min(self.settings.rounds, FEWEST_ROUNDS)):
+        for _ in range(min(self.settings.rounds, self.settings.fewest_rounds)):
             cache = Path(tempfile.mkdtemp(dir=self.folder))
             for stage in STAGES:
                 with closing(self._load(other_shape if stage == "new-shape" else case, "ours")) as worker:

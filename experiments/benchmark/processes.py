@@ -16,7 +16,9 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 class Interpreter:
     """A Python environment with its imports paid for once."""
 
-    def __init__(self, python: str, threads: int, variables: tuple[tuple[str, str], ...] = ()) -> None:
+    def __init__(
+        self, python: str, threads: int, variables: tuple[tuple[str, str], ...] = (), imports: tuple[str, ...] = ()
+    ) -> None:
         self.requests, theirs = socket.socketpair()
         environment = os.environ | {
             **dict(variables),
@@ -27,7 +29,7 @@ class Interpreter:
         }
         with theirs:
             self.process = subprocess.Popen(
-                [python, "-m", f"{__package__}.worker", str(theirs.fileno())],
+                [python, "-m", f"{__package__}.worker", str(theirs.fileno()), *imports],
                 cwd=REPOSITORY,
                 env=environment,
                 stdout=sys.__stderr__,

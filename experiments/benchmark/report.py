@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from .case import Case, Target
@@ -36,7 +37,42 @@ def verdict(target: Target, figures: Figures) -> Record:
 def row(case: Case, figures: Figures, run: str) -> Record:
     targets = [verdict(target, figures) for target in case.targets]
     about = {"group": case.group, "input": case.source.title, "work": case.title, "run": run}
-    return about | {"contenders": figures, "targets": targets, "met": all(each["met"] for each in targets)}
+    return about | {"contenders": figures, "targets": targets, "met": all_met(targets)}
+
+
+def own(targets: list[Record]) -> list[Record]:
+    return [target for target in targets if not target.get("pooled")]
+
+
+def all_met(targets: list[Record]) -> bool:
+    return all(target["met"] for target in own(targets))
+
+
+def means(rows: list[Record]) -> list[Record]:
+    """The verdicts on pooled targets. A mean that lacks some of its group's layers counts as missed."""
+    pools: dict[tuple[Any, ...], list[float | None]] = {}
+    for each in rows:
+        for target in each["targets"]:
+            if target.get("pooled"):
+                key = each["group"], each["input"], target["measure"], *target["peers"], target["factor"]
+                pools.setdefault(key, []).append(target["value"])
+    verdicts = []
+    for (group, source, measure, peer, factor), values in pools.items():
+        values, whole = list(filter(None, values)), len({case.title for case in CASES if case.group == group})
+        mean = geometric_mean(values) if values else None
+        about = {"group": group, "input": source, "measure": measure, "peer": peer, "factor": factor, "value": mean}
+        verdicts.append(about | {"layers": f"{len(values)} of {whole}", "met": len(values) == whole and mean >= factor})
+    return verdicts
+
+
+def means_table(verdicts: list[Record]) -> list[str]:
+    lines = [["Group", "Input", "Measure", "Against", "Layers", "Geometric mean", "Target"], ["---"] * 7]
+    for each in verdicts:
+        measure = "memory" if each["measure"] in MEMORY else "time"
+        mean = f"{number(each['value'])}×" if each["value"] else ""
+        target = f"{each['factor']:g}×, {'met' if each['met'] else '**missed**'}"
+        lines.append([each["group"], each["input"], measure, TITLES[each["peer"]], each["layers"], mean, target])
+    return as_markdown(lines)
 
 
 def read(file: Path) -> Record:
@@ -67,6 +103,8 @@ def figure(figures: Record, measure: str) -> str:
     if measure not in figures:
         return figures.get("status", "") if figures.get("status") != "ok" else ""
     value = number(figures[measure] * UNITS[measure])
+    if "variant" in figures:
+        value += f" ({figures['variant']})"
     return value if figures.get("equal", True) else f"{value} (off by {figures['error']:.1%})"
 
 
@@ -79,7 +117,18 @@ def outcome(target: Record, figures: Figures) -> str:
     if value is None:
         return f"{subject}target {factor:.2g}× against {' / '.join(peers)} ({word}; {target['reason']})"
     against = TITLES[best(target["peers"], figures, target["measure"])]
-    return f"{subject}{number(value)}× against {against} (target {factor:.2g}×, {word})"
+    ratio = f"{subject}{number(value)}× against {against}"
+    return ratio if target.get("pooled") else f"{ratio} (target {factor:.2g}×, {word})"
+
+
+def shown(targets: list[Record]) -> list[Record]:
+    """A pooled target adds its ratio to a row, unless it has none or the row gives that already."""
+    given = [(target["measure"], target["peers"]) for target in own(targets)]
+    return [
+        target
+        for target in targets
+        if not target.get("pooled") or (target["value"] and (target["measure"], target["peers"]) not in given)
+    ]
 
 
 def best(names: list[str], figures: Figures, measure: str) -> str:
@@ -97,7 +146,7 @@ def worst_ratios(rows: list[Record], count: int = 10) -> list[str]:
         for ours in {target["subject"] for target in each["targets"]} & figures.keys() if peers else ():
             peer = best(peers, figures, "seconds")
             work = each["work"] + ("" if ours == "ours" else f"; {TITLES[ours]}")
-            times = figure(figures[ours], "seconds"), f"{figure(figures[peer], 'seconds')} ({TITLES[peer]})"
+            times = figure(figures[ours], "seconds"), f"{number(figures[peer]['seconds'] * 1e3)} ({TITLES[peer]})"
             ranked.append((figures[peer]["seconds"] / figures[ours]["seconds"], each["input"], work, *times))
     lines = [[*cells, f"{ratio:.2f}×"] for ratio, *cells in sorted(ranked)[:count]]
     return as_markdown([["Input", "Work", "Ours", "Fastest peer", "Ratio"], ["---", "---", *["---:"] * 3], *lines])
@@ -112,12 +161,13 @@ def summary(name: str, measured: Record) -> str:
     lines = [f"{name}: {measured['input']}; {measured['work']}"]
     for contender, figures in measured["contenders"].items():
         if figures["status"] == "ok":
-            found = f"{figure(figures, 'seconds')} ms"
+            value, _, notes = figure(figures, "seconds").partition(" ")
+            found = f"{value} ms {notes}".rstrip()
             found += "".join(f", {number(figures[measure] / 1e6)} MB" for measure in MEMORY if measure in figures)
         else:
             found = f"{figures['status']}: {figures['reason']}"
         lines.append(f"  {TITLES[contender]:32}{found}")
-    for target in measured["targets"]:
+    for target in shown(measured["targets"]):
         plain = outcome(target, measured["contenders"]).replace("*", "")
         lines.append(f"  {'memory' if target['measure'] in MEMORY else 'time'}: {plain}")
     return "\n".join(lines)
@@ -125,11 +175,13 @@ def summary(name: str, measured: Record) -> str:
 
 def table(rows: list[Record], measure: str) -> list[str]:
     names = [name for name in TITLES if any(name in each["contenders"] for each in rows)]
+    names = [name for name in names if measure == "seconds" or CONTENDERS[name].weighed]
     lines = [["Input", "Work", *(TITLES[name] for name in names), "Result"]]
     lines.append(["---", "---", *["---:"] * len(names), "---"])
     for each in rows:
         figures = (figure(each["contenders"].get(name, {}), measure) for name in names)
-        outcomes = (outcome(target, each["contenders"]) for target in each["targets"] if target["measure"] == measure)
+        targets = (target for target in shown(each["targets"]) if target["measure"] == measure)
+        outcomes = (outcome(target, each["contenders"]) for target in targets)
         lines.append([each["input"], each["work"], *figures, "<br>".join(outcomes)])
     return as_markdown(lines)
 
@@ -137,6 +189,8 @@ def table(rows: list[Record], measure: str) -> list[str]:
 def setup(run: Record) -> list[str]:
     route = "" if run["backend"] == "auto" else f'; `backend("{run["backend"]}")`'
     lines = [f"- {run['hardware']}; threads: {run['threads']}{route}"]
+    if "checkout" in run:
+        lines.append(f"- {TITLES['checkout']}: {run['checkout']}")
     for name, found in sorted(run["versions"].items(), key=lambda item: item[0] != "ours"):
         owner = "" if name == "ours" else f"For {TITLES[name]}: "
         lines.append(f"- {owner}" + ", ".join(f"{package} {version}" for package, version in found.items()))
@@ -145,10 +199,13 @@ def setup(run: Record) -> list[str]:
 
 def markdown(results: Record) -> str:
     rows = list(results["cases"].values())
-    targets = [target["met"] for each in rows for target in each["targets"]]
+    pooled = means(rows)
+    targets = [target["met"] for each in rows for target in own(each["targets"])] + [each["met"] for each in pooled]
     lines = [f"{sum(targets)} of {len(targets)} targets are met. Measured on:", ""]
     lines += dict.fromkeys(line for run in results["runs"].values() for line in setup(run))
     lines += ["", "## The worst ratios", "", "Time, in ms:", "", *worst_ratios(rows)]
+    if pooled:
+        lines += ["", "## Any layer through `accelerate`: each family's mean", "", *means_table(pooled)]
     for group, title in GROUPS.items():
         if members := [each for each in rows if each["group"] == group]:
             lines += ["", f"## {title}", "", "Time, in ms:", "", *table(members, "seconds")]

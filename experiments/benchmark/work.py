@@ -20,9 +20,12 @@ class Contender(NamedTuple):
     compiles: bool = False
     edge_tensors: bool = False  # It builds tensors of size edges × width.
     environment: tuple[tuple[str, str], ...] = ()
+    imports: tuple[str, ...] = ()  # Slow ones that it needs in every case, so they are paid for once.
+    weighed: bool = True  # Whether its memory is measured.
 
 
 AVX2 = ("NUMBA_CPU_NAME", "haswell"), ("NUMBA_CPU_FEATURES", ""), ("ATEN_CPU_CAPABILITY", "avx2")
+KEEP_FREED_PAGES = ("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", str(2**36))
 
 CONTENDERS = {
     "ours": Contender("Ours", ours=True, compiles=True),
@@ -30,7 +33,15 @@ CONTENDERS = {
     "messages": Contender("Ours, by messages", ours=True, edge_tensors=True),
     "layers-and-dropout": Contender("Script, our layers and dropout", ours=True),
     "layers-only": Contender("Script, our layers", ours=True),
+    "checkout": Contender("Other checkout", ours=True, compiles=True, weighed=False),
     "pyg": Contender("PyG", edge_tensors=True),
+    "best": Contender(
+        "PyG at its best",
+        edge_tensors=True,
+        environment=KEEP_FREED_PAGES,
+        imports=("torch._inductor.compile_fx",),
+        weighed=False,
+    ),
     "compiled": Contender("PyG compiled", compiles=True, edge_tensors=True),
     "csr": Contender("PyG on CSR"),
     "dense": Contender("PyG's dense layer"),

@@ -28,6 +28,7 @@ from torch import Tensor
 from .work import CONTENDERS, Job, Sample, Work
 
 PACKAGES = "torch", "torch-geometric", "numba", "triton", "torch-scatter", "torch-sparse", "pyg-lib", "dgl"
+TRIAL_SECONDS, MOST_TRIALS = 0.15, 4
 
 
 class Absent(Exception):
@@ -37,8 +38,14 @@ class Absent(Exception):
 class Runner:
     """Its public methods are the requests that a worker answers, `load` first."""
 
-    def load(self, work: Work, contender: str, file: Path, threads: int, backend: str) -> dict[str, str]:
+    def load(
+        self, work: Work, contender: str, file: Path, threads: int, backend: str, checkout: Path | None = None
+    ) -> dict[str, str]:
         """Makes the inputs, and says which versions and GPU it has."""
+        if contender == "checkout":  # It does just what ours does, with another pyg_ext.
+            assert "pyg_ext" not in sys.modules
+            sys.path.insert(0, str(checkout))
+            contender = "ours"
         package = CONTENDERS[contender].package
         if package and not util.find_spec(package):
             raise Absent(f"{package} is not installed")
@@ -58,12 +65,17 @@ class Runner:
                 found[name] = metadata.version(name)
         return found | ({"gpu": torch.cuda.get_device_name()} if self.on_gpu else {})
 
-    def warm_up(self, file: Path) -> None:
-        """Saves the outputs of the first call, for comparison."""
-        self.job = self.work.job(self.contender, self.samples)
+    def warm_up(self, file: Path) -> dict[str, Any]:
+        """Saves the outputs of a call, for comparison, and says what it chose, if it had a choice."""
+        choice = {}
+        if self.contender == "best":
+            choice = self._choose_fastest()
+        else:
+            self.job = self.work.job(self.contender, self.samples)
         save_outputs(self.job, file)
         if self.job.outputs:
             self._time()
+        return choice
 
     def save_exact(self, file: Path) -> None:
         """Saves the outputs in float32: stock sums in half precision are too far off to judge others by."""
@@ -113,6 +125,35 @@ class Runner:
         """The process's peak bytes so far, inputs and all. A fork doesn't count the libraries that its parent read."""
         return peak_resident_bytes() + status_bytes("RssFile", os.getppid())
 
+    def _choose_fastest(self) -> dict[str, Any]:
+        """Tries PyG eager and compiled, on all threads and on one, and goes on with the fastest.
+
+        They share a process because each would otherwise keep its own gigabytes of freed pages.
+        """
+        counts, trials, variants = sorted({torch.get_num_threads(), 1}, reverse=True), {}, {}
+        for mode, contender in {"eager": "pyg", "compiled": "compiled"}.items():
+            for threads in counts:
+                use_threads(threads)
+                self.job = self.work.job(contender, self.samples)
+                if mode == "compiled":
+                    self._time()
+                name = f"{mode}, {threads} thread{'s' * (threads > 1)}"
+                trials[name], variants[name] = self._trial(), (self.job, threads)
+        fastest = min(trials, key=trials.__getitem__)
+        self.job, threads = variants[fastest]
+        use_threads(threads)
+        return {"variant": fastest, "trials": trials}
+
+    def _trial(self) -> float:
+        """The least time of a call, once the heap has stopped growing: until then, a call pays for page faults."""
+        times = []
+        for _ in range(MOST_TRIALS):
+            before = peak_resident_bytes()
+            times += self.turn(TRIAL_SECONDS)
+            if peak_resident_bytes() < 1.02 * before:
+                break
+        return min(times)
+
     def _samples(self, work: Work) -> list[Sample]:
         return [work.tensors(sample) for sample in torch.load(self.file, work.device, weights_only=True)]
 
@@ -125,6 +166,11 @@ class Runner:
         if self.on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - start
+
+
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+    import_module("torch._inductor.config").cpp.threads = count  # Its code depends on this, so its cache must too.
 
 
 def save_outputs(job: Job, file: Path) -> None:
@@ -178,10 +224,11 @@ def serve(connection: Connection) -> None:
         connection.send(reply)
 
 
-def fork_workers(requests: socket.socket) -> None:
+def fork_workers(requests: socket.socket, imports: list[str]) -> None:
     warnings.filterwarnings("ignore", "Sparse .*", UserWarning)
     if util.find_spec("torch_geometric") and not torch.version.cuda:  # Its import starts CUDA, which no fork survives.
-        import_module("torch_geometric")
+        for name in ("torch_geometric", *imports):
+            import_module(name)
     gc.freeze()  # Or else each worker's first collection copies every page that it shares.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sockets := socket.recv_fds(requests, 1, 1)[1]:
@@ -196,4 +243,4 @@ def fork_workers(requests: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    fork_workers(socket.socket(fileno=int(sys.argv[1])))
+    fork_workers(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

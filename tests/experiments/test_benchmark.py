@@ -1,19 +1,25 @@
 import gzip
 import json
+import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+from experiments import chart, record
 from experiments.benchmark import inputs, report
-from experiments.benchmark.__main__ import main
+from experiments.benchmark.__main__ import beside_checkout, main
 from experiments.benchmark.case import Target, faster, leaner
-from experiments.benchmark.cases import CASES, GROUPS, TARGETED
+from experiments.benchmark.cases import CASES, FAMILIES, GROUPS, TARGETED
 from experiments.benchmark.measure import Bench, Settings, relative_error
 from experiments.benchmark.processes import Worker
-from experiments.benchmark.work import CONTENDERS
-from experiments.benchmark.worker import projected
+from experiments.benchmark.work import CONTENDERS, Job
+from experiments.benchmark.worker import Runner, projected
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 BY_NAME = {case.name: case for case in CASES}
@@ -96,7 +102,7 @@ def test_a_contender_that_fails_loses_only_its_own_figures(bench):
 
 
 def test_a_worker_that_hangs_is_ended(bench):
-    case, worker = tiny("cora-gcn"), Worker(bench.interpreter(sys.executable, 1, ()), timeout=60)
+    case, worker = tiny("cora-gcn"), Worker(bench.interpreter(sys.executable, 1, (), ()), timeout=60)
     bench.read(case.source)
     worker.ask("load", case.work, "pyg", bench.inputs[case.source][1], 1, "auto")
     worker.ask("warm_up", bench.folder / "outputs.pt")
@@ -226,3 +232,95 @@ def test_the_worst_ratios_name_the_fastest_peer_that_ran():
     slow = FIGURES | {"ours": FIGURES["ours"] | {"seconds": 6.0}}
     rows = [report.row(BY_NAME[name], figures, "now") for name, figures in [("ddi-gat", FIGURES), ("cora-gat", slow)]]
     assert report.worst_ratios(rows, 1)[2:] == ["| Cora | GATConv 64 → 8 × 8 | 6,000 | 3,000 (PyG on CSR) | 0.50× |"]
+
+
+@pytest.mark.parametrize("fastest", [("pyg", 2), ("pyg", 1), ("compiled", 2), ("compiled", 1)])
+def test_pyg_at_its_best_goes_on_with_the_fastest_variant(fastest, monkeypatch, tmp_path):
+    threads = [2]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr("experiments.benchmark.worker.use_threads", threads.append)
+    monkeypatch.setattr("experiments.benchmark.worker.TRIAL_SECONDS", 0)
+    clock = [0.0]
+    monkeypatch.setattr("experiments.benchmark.worker.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def job(contender, samples):
+        def step():
+            clock[0] += 1 if (contender, threads[-1]) == fastest else 2
+            return []
+
+        return Job(step)
+
+    runner = Runner()
+    runner.work, runner.contender, runner.samples, runner.on_gpu = SimpleNamespace(job=job), "best", [], False
+    choice = runner.warm_up(tmp_path / "outputs.pt")
+    assert sorted(choice["trials"].values()) == [1, 2, 2, 2]
+    assert choice["trials"][choice["variant"]] == 1
+    assert runner.turn(0) == [1]
+
+
+@pytest.mark.slow
+def test_pyg_at_its_best_compiles_and_agrees(bench):
+    figures = measure(bench, tiny("any-gate-amazon-indexing"), "pyg", "best", threads=2)
+    assert figures["best"]["error"] < 1e-5
+    assert len(figures["best"]["trials"]) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [case.name for case in FAMILIES if case.source == inputs.AMAZON])
+def test_every_layer_of_the_families_runs_and_agrees(bench, name):
+    figures = measure(bench, tiny(name), "ours", "pyg", rounds=1)
+    assert figures["ours"].get("equal"), figures
+
+
+def test_a_family_is_judged_by_its_geometric_mean_and_only_when_whole():
+    family = [case for case in FAMILIES if (case.group, case.source) == ("any-sum", inputs.AMAZON)]
+    pyg = [{"pyg": FIGURES["pyg"] | {"seconds": seconds}} for seconds in (4.0, 36.0)]
+    rows = [report.row(case, FIGURES | pyg[i % 2], "now") for i, case in enumerate(family)]
+    found = [(each["peer"], each["value"], each["met"]) for each in report.means(rows)]
+    assert found[:2] == [("pyg", pytest.approx(12), True), ("best", None, False)]
+    assert found[2][1] == pytest.approx(4)
+    assert "| PyG | 2 of 8 | 12× | 10×, **missed** |" in report.means_table(report.means(rows[:2]))[2]
+
+
+def test_the_other_checkout_runs_its_own_code(bench, tmp_path):
+    (package := tmp_path / "pyg_ext").mkdir()
+    (package / "__init__.py").write_text("def accelerate(model):\n    model.alpha = 0.5\n")
+    case = beside_checkout(tiny("any-sum-amazon-appnp"))
+    figures = measure(bench, case, "ours", "checkout", "pyg", checkout=tmp_path)
+    assert (figures["ours"]["equal"], figures["checkout"]["equal"]) == (True, False)
+    assert not measure(bench, case, "ours", "checkout", checkout=tmp_path)["ours"]["equal"]
+
+
+def test_a_folder_without_pyg_ext_is_no_checkout(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["--list", f"--checkout={tmp_path}"])
+    assert "is not a checkout of pyg_ext" in capsys.readouterr().err
+
+
+def test_amazon_in_pyg_layout(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"amazon_electronics_computers\.npz is missing"):
+        inputs.AMAZON.samples(tmp_path)
+    (raw := tmp_path / "Computers" / "raw").mkdir(parents=True)
+    np.savez(raw / "amazon_electronics_computers.npz", adj_indptr=[0, 2, 2, 3, 3], adj_indices=[0, 1, 1])
+    (graph,) = inputs.AMAZON.samples(tmp_path)
+    assert (graph["nodes"], graph["edge_index"].tolist()) == (4, [[0, 1, 1, 2], [1, 0, 2, 1]])
+
+
+def test_recording_renews_the_chosen_rows_their_tables_and_the_chart(tmp_path, monkeypatch):
+    for module, name in [(chart, "RESULTS"), (chart, "CHART"), (record, "PAGE")]:
+        monkeypatch.setattr(module, name, Path(shutil.copy(getattr(module, name), tmp_path)))
+    before, text = report.read(chart.RESULTS), record.PAGE.read_text("utf-8")
+    best = FIGURES["pyg"] | {"seconds": 2.5, "variant": "compiled, 1 thread"}
+    run = {"hardware": "A new machine", "threads": 2, "backend": "auto", "versions": {}, "checkout": "abc"}
+    for name in ("arxiv-gcn", "ddi-gcn"):
+        figures = FIGURES | {"best": best, "checkout": FIGURES["ours"]}
+        report.update(tmp_path / "new.json", name, report.row(beside_checkout(BY_NAME[name]), figures, "now"), run)
+
+    record.main([str(tmp_path / "new.json"), "arxiv-*"])
+    after, page = report.read(chart.RESULTS), record.PAGE.read_text("utf-8")
+    assert [name for name, row in after["cases"].items() if row != before["cases"][name]] == ["arxiv-gcn"]
+    assert page.startswith(text.partition(record.HEADING)[0])
+    assert "| 1,000 | 10,000 | 2,500 (compiled, 1 thread) |" in page
+    assert "Other checkout" not in page
+    with Image.open(chart.CHART) as picture:
+        assert "10× faster than PyG, 2.5× faster than PyG at its best" in picture.text["Description"]
