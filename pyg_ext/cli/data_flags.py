@@ -13,7 +13,7 @@ _FILES: dict[str, tuple[Any, str | None, str]] = {
     "nodes": (Path, "FILE", "A CSV file with a row for each node."),
     "label": (str, "COLUMN", "The classes to learn: a name, or a position (1 is the first, -1 the last)."),
     "directed": (bool, None, "Let only the target of each edge see its source."),
-    "no_header": (bool, None, "Neither file names its columns."),
+    "no_header": (bool, None, "The files' first rows are data, even where they might be headers."),
     "id": (str, "COLUMN", "The node ids. Default: the column called id, else the first."),
     "source": (str, "COLUMN", "Where edges start. Default: the column called source, else the first."),
     "target": (str, "COLUMN", "Where edges end. Default: the column called target, else the second."),
@@ -21,6 +21,9 @@ _FILES: dict[str, tuple[Any, str | None, str]] = {
     "unlabelled": (str, "TEXT", "A label, such as NA, that stands for an empty one."),
     "decimal": (Literal[".", ","], "MARK", "The decimal mark (. or ,) for columns that leave it open."),
     "split_seed": (int, "N", "Fixes which labelled nodes are held out. Default: 0."),
+    "split": (str, "COLUMN", "Hold out the rows that this column calls val and test, not random ones."),
+    "keep": (list[str], "COLUMN", "Use this column even if it seems to give the label away. May be repeated."),
+    "as_classes": (bool, None, "Labels that look like a quantity, such as 250.01, are codes for classes."),
 }
 _REQUIRED = ("edges", "nodes", "label")
 FILE_FLAGS = {

@@ -25,6 +25,8 @@ _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 _UNIT = re.compile("[$€£¥₹%]")
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{4}|[a-z]{3,9} \d\d?, \d{4}")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})")
+# What databases write for "never" and "not yet".
+_NO_DATE = re.compile(r"(\d\d?[-/. ]\w+[-/. ]|[a-z]+ \d\d?, )?(0000|0001|2999|9999)\b")
 # Up to this many different texts, numbers among words are grades, such as 1, 2 and "3 or more".
 _MOST_GRADES = 12
 
@@ -48,7 +50,8 @@ def quantities(column: Column, decimal: str | None) -> np.ndarray | None:
         filled = np.array([text not in _NO_NUMBER for text in texts])
         values = _numbers(column, texts, filled, decimal)
         if np.isnan(values).all():
-            values = _dates(column, texts)
+            filled &= [not (_DATE.match(text) and _NO_DATE.match(text)) for text in texts]
+            values = _dates(column, list(np.where(filled, np.array(texts, dtype=object), "")))
         counts, strays = column.counts(), filled & np.isnan(values)
         if 2 * counts[strays].sum() >= counts[filled].sum():
             return None
@@ -63,6 +66,20 @@ def quantities(column: Column, decimal: str | None) -> np.ndarray | None:
         raise column.error(int(np.isinf(values).argmax()), "is infinite: correct it, empty it, or --ignore the column")
     is_code = not np.any(values % 1 > 0) and any(re.fullmatch(r"0\d{2,}", text) for text in column.texts)
     return None if is_code else values
+
+
+def are_amounts(texts: list[str]) -> bool:
+    """Whether different texts are points on a scale, and not two states, a few grades or a numbering of classes."""
+    texts = [_signed(_UNIT.sub("", fold(text)).replace("−", "-").strip()) for text in texts]
+    numbers = [text for text in texts if _NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text)]
+    count = len(numbers) + sum(bool(_DATE.match(text)) for text in texts)
+    if count <= max(2, len(texts) / 2):
+        return False
+    if any(re.search(r"[.,]0*[1-9]", text) for text in numbers):
+        return True
+    whole = [float(text) for text in numbers if re.fullmatch(r"-?\d+(\.0*)?", text)]
+    is_numbering = len(whole) == count and abs(min(whole)) <= 1 and max(whole) < 2 * count
+    return count > _MOST_GRADES and not is_numbering
 
 
 def _plain_numbers(column: Column) -> np.ndarray | None:
@@ -110,7 +127,8 @@ def _dates(column: Column, texts: list[str]) -> np.ndarray:
     def seconds(order: str) -> np.ndarray:
         dates = [_DAY_AND_MONTH.sub(order, text, 1).upper() if _DATE.match(text) else None for text in texts]
         times = pd.to_datetime(dates, format="mixed", errors="coerce", utc=True)
-        return np.asarray((times - pd.Timestamp(0, tz="UTC")).total_seconds())
+        # In nanoseconds, pandas' default for the epoch, times end in the years 1677 and 2262.
+        return np.asarray((times - pd.Timestamp(0, tz="UTC").as_unit("s")).total_seconds())
 
     day_first = seconds(r"\3-\2-\1")
     if not any(map(_DAY_AND_MONTH.match, texts)):

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +14,13 @@ import xxhash
 from scipy import sparse
 from torch_geometric.data import Data
 
-from pyg_ext.datasets import links
-from pyg_ext.datasets.features import Known, encode, scaled
+from pyg_ext.datasets import headers, links
+from pyg_ext.datasets.features import encode, scaled
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.labels import read_labels, split
-from pyg_ext.datasets.table import fold, is_position, listed, quoted, read_table
+from pyg_ext.datasets.labels import read_labels, read_split
+from pyg_ext.datasets.labels import split as random_split
+from pyg_ext.datasets.leaks import Known
+from pyg_ext.datasets.table import Column, is_position, listed, quoted, read_table
 
 # From this share of non-zeros, a dense matrix is the smaller one.
 _DENSE_FROM = 0.2
@@ -71,6 +74,9 @@ def read_graph(
     unlabelled: str | None = None,
     decimal: Literal[".", ","] | None = None,
     split_seed: int = 0,
+    split: str | int | None = None,
+    keep: Sequence[str | int] = (),
+    as_classes: bool = False,
 ) -> OwnGraph:
     """Read two CSV files. A column is given by its name or its position: 1 is the first, and -1 the last.
 
@@ -79,7 +85,8 @@ def read_graph(
         nodes: A file with a row for each node.
         label: The column of classes. Nodes with an empty one are to be predicted.
         directed: Let only the target of each edge see its source.
-        header: Whether the files name their columns.
+        header: `False` says that `nodes` has no header, and that a first row of ids in `edges` is an edge. By default
+            each file's first row is a header unless it holds ids.
         id: The column of node ids. By default it is the one called `id`, or else the first.
         source: The column where edges start. By default it is the one called `source`, or else the first.
         target: The column where edges end.
@@ -87,35 +94,38 @@ def read_graph(
         unlabelled: A label, such as `NA`, that stands for an empty one.
         decimal: The decimal mark, for columns that leave it open.
         split_seed: Fixes which labelled nodes are held out.
+        split: A column that says `train`, `val` or `test` for each labelled node, in place of a random split.
+        keep: Columns that become features even if they seem to give the label away.
+        as_classes: Take labels that look like a quantity, such as `250.01`, as codes for classes.
 
     Raises:
         DatasetError: A file is malformed or ambiguous. The message names the file and the row.
     """
-    # A position could equal any number in the data, so only a name helps to find the header.
-    name = None if is_position(label) else fold(str(label))
-    node_table = read_table(Path(nodes).expanduser(), (lambda names: name in names) if header else None)
+    if split is not None and split_seed:
+        raise DatasetError("--split-seed is for a random split: leave it out, or leave out --split")
+    ids, edge_index = _read_tables(
+        Path(nodes).expanduser(), Path(edges).expanduser(), label, header, id, source, target
+    )
+    node_table = ids.table
     labels = node_table.column(node_table.find(label, "--label"))
-    if header and name is None and node_table.names[labels.position] in labels.texts:
-        raise DatasetError(f"{node_table.path}: the header looks like a node. Name the columns, or pass --no-header")
-    ids = links.id_column(node_table, id, labels)
-    edge_table = read_table(Path(edges).expanduser(), links.names_both_ends if header else None)
-    edge_index = links.read_edges(edge_table, ids, source, target)
     links.check_untouched(ids, labels, edge_index)
     if id is None:
         links.check_unnamed_ids(ids, edge_index)
-    edge_index = _distinct(edge_index, len(ids.texts), directed)
+    edge_rows, edge_index = edge_index.shape[1], _distinct(edge_index, len(ids.texts), directed)
 
-    y, classes = read_labels(labels, unlabelled)
-    masks = split(y, split_seed)
+    y, classes = read_labels(labels, unlabelled, as_classes)
+    parts = [] if split is None else [node_table.find(split, "--split")]
+    masks = read_split(node_table.column(*parts), y, classes) if parts else random_split(y, split_seed)
     train, valid, test = map(np.flatnonzero, masks.values())
     known = Known(classes, train, y[train], np.flatnonzero(y < 0))
-    log.info("Nodes: %s, with ids from %s. Edge rows: %s", f"{len(y):,}", ids.title, f"{len(edge_table.rows):,}")
+    log.info("Nodes: %s, with ids from %s. Edge rows: %s", f"{len(y):,}", ids.title, f"{edge_rows:,}")
     log.info("Classes in %s: %s", labels.title, listed([quoted(each) for each in classes]))
     sizes = (f"{len(part):,}" for part in (train, valid, test, known.unlabelled))
     log.info("Split: %s to train, %s to validate, %s to test, %s unlabelled", *sizes)
 
-    unused = {ids.position, labels.position, *(node_table.find(each, "--ignore") for each in ignore)}
-    blocks = encode((node_table.column(at) for at in range(len(node_table.names)) if at not in unused), known, decimal)
+    unused = {ids.position, labels.position, *parts, *(node_table.find(each, "--ignore") for each in ignore)}
+    columns = (node_table.column(at) for at in range(len(node_table.names)) if at not in unused)
+    blocks = encode(columns, known, decimal, {node_table.find(each, "--keep") for each in keep})
     if not blocks:
         log.info("No usable features: learning from the structure alone")
     if sum(block.nnz for block in blocks) < _RICH_FROM * len(y):
@@ -123,6 +133,29 @@ def read_graph(
     arrays = {"edge_index": edge_index, "y": y, **masks}
     data = Data(x=_tensor(blocks), **{key: torch.from_numpy(array) for key, array in arrays.items()})
     return OwnGraph(data, ids.texts, classes)
+
+
+def _read_tables(
+    nodes: Path,
+    edges: Path,
+    label: str | int,
+    header: bool,
+    id: str | int | None,
+    source: str | int | None,
+    target: str | int | None,
+) -> tuple[Column, np.ndarray]:
+    """The node ids, and the edges between them. Each file tells whether the other's first row is a header."""
+    table = read_table(nodes, partial(headers.of_nodes, label) if header else headers.absent)
+    table.find(label, "--label")  # A mistyped name should not wait for the edges.
+    ids = table.column(links.id_position(table, id))
+    edge_table = read_table(edges, partial(headers.of_edges, ids.texts, source, header))
+    ends = links.end_columns(edge_table, ids, source, target)
+    if header and is_position(label) and headers.is_a_node(ids, table.find(label, "--label"), ends):
+        table = read_table(nodes, headers.absent)
+    ids = links.distinct_ids(table, links.id_position(table, id))
+    if ids.position == table.find(label, "--label"):
+        raise DatasetError(f"{nodes}: {ids.title} can't hold both the ids and the labels: check --label and --id")
+    return ids, links.edge_pairs(ends, ids)
 
 
 def _distinct(edge_index: np.ndarray, num_nodes: int, directed: bool) -> np.ndarray:

@@ -1,15 +1,20 @@
 """A delimited text file as columns of text, with the row numbers that a spreadsheet would show."""
 
+import bz2
 import csv
+import gzip
 import logging
 import re
 import unicodedata
+import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, count, islice
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, compress, count, islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -19,10 +24,43 @@ from pyg_ext.datasets.files import DatasetError
 _SEPARATORS = "\t;|,"
 _SAMPLE_ROWS = 100
 _CELLS_PER_PIECE = 1 << 18
+_OPENERS: dict[str, Callable[..., TextIO]] = {".gz": gzip.open, ".bz2": bz2.open}
+# As SNAP, NumPy and KONECT write them. Without the space it may be a hashtag.
+_COMMENT = re.compile(r"[#%]\s")
 
 log = logging.getLogger(__name__)
 
 _Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Top:
+    """The first rows of a file that hold anything, among which its table starts."""
+
+    path: Path
+    rows: list[list[str]]
+    comments: list[bool]
+
+    @cached_property
+    def filled(self) -> list[list[str]]:
+        return [[fold(cell) for cell in cells if cell.strip()] for cells in self.rows]
+
+    @cached_property
+    def width(self) -> int:
+        return _commonest_width([row for at, row in enumerate(self.rows) if not self.comments[at]] or self.rows)
+
+    def fits(self, at: int) -> bool:
+        """Whether a row is as wide as the table, but for separators at the end."""
+        return len(self.filled[at]) <= self.width <= len(self.rows[at]) + 1
+
+    def candidates(self) -> list[int]:
+        """The rows that could be a header. Those that fit the table and are no comments come first."""
+        several = [at for at, cells in enumerate(self.filled) if len(cells) > 1]
+        return sorted(several, key=lambda at: (not self.fits(at), self.comments[at]))
+
+
+# Gives the place of the table's first row, and whether that is a header.
+Locate = Callable[[Top], tuple[int, bool]]
 
 
 def fold(text: str) -> str:
@@ -86,6 +124,11 @@ class Table:
         codes = np.fromiter(map(numbering.__getitem__, map(str.strip, cells)), np.int32, len(self.rows))
         return Column(self, position, list(numbering), codes)
 
+    def only(self, kept: np.ndarray) -> "Table":
+        """With just the rows where `kept` is true."""
+        pieces = [["\0".join(compress("\0".join(column).split("\0"), kept))] for column in self.pieces]
+        return replace(self, rows=array("q", compress(self.rows, kept)), pieces=pieces)
+
     def find(self, wanted: str | int, option: str) -> int:
         """The position of a column, given its name or its number (1 is the first, -1 the last)."""
         wanted, width = str(wanted).strip(), len(self.names)
@@ -105,17 +148,19 @@ class Table:
         )
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool] | None) -> Table:
-    """Read a UTF-8 file. `is_header` tells the header from a title above it; `None` says that there is no header."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+def read_table(path: Path, locate: Locate) -> Table:
+    """Read a UTF-8 file, which is compressed if its name says so."""
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig", newline="") as file:
+        try:
             start = list(islice(file, _SAMPLE_ROWS))
             separator = _separator(start)
             lines = chain(start, file)
             rows = _rows(path, map(str.strip, lines) if separator == " " else lines, separator)
-            return _table(path, separator, rows, is_header)
-    except UnicodeDecodeError as error:
-        raise DatasetError(f"{path} is not UTF-8 text: unpack it, or save it as 'CSV UTF-8'") from error
+            return _table(path, separator, rows, locate)
+        except UnicodeDecodeError as error:
+            raise DatasetError(f"{path} is not UTF-8 text: unpack it, or save it as 'CSV UTF-8'") from error
+        except (OSError, EOFError, zlib.error) as error:
+            raise DatasetError(f"{path} can't be read: {error}") from error
 
 
 def _separator(lines: list[str]) -> str:
@@ -129,7 +174,7 @@ def _separator(lines: list[str]) -> str:
         split = Counter(width for width in widths if width > 1)
         return max(split.values()) if split and 2 * split.total() >= len(widths) else 0
 
-    lines = [line for line in lines if line.strip() and not line.startswith("# ")]
+    lines = [line for line in lines if line.strip() and not _COMMENT.match(line)]
     best = max(_SEPARATORS, key=agreeing)
     return best if agreeing(best) or not agreeing(" ") else " "
 
@@ -148,15 +193,19 @@ def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[_Row]:
         raise DatasetError(f"{path}, row {number + 1}: {error}; check this row's quotation marks") from error
 
 
-def _table(path: Path, separator: str, rows: Iterator[_Row], is_header: Callable[[list[str]], bool] | None) -> Table:
+def _table(path: Path, separator: str, rows: Iterator[_Row], locate: Locate) -> Table:
     sample = list(islice(rows, _SAMPLE_ROWS))
     if not sample:
         raise DatasetError(f"{path} is empty")
-    start = _first_row(sample, separator, is_header)
+    comments = [bool(_COMMENT.match(separator.join(cells) if separator == " " else cells[0])) for _, cells in sample]
+    # Where spaces separate the cells, the mark before a header such as "# from to" is not one of them.
+    marked = len(sample[-1][1]) + 1 if separator == " " else 0
+    top = [cells[1:] if comments[at] and len(cells) == marked else cells for at, (_, cells) in enumerate(sample)]
+    start, has_header = locate(Top(path, top, comments))
     if start:
         log.info("%s: skipped the text above row %d", path, sample[start][0])
-    names = [name.strip() for name in sample[start][1]] if is_header else []
-    sample = sample[start + bool(is_header) :]
+    names = [name.strip() for name in top[start]] if has_header else []
+    sample = sample[start + has_header :]
     if not sample:
         raise DatasetError(f"{path} has no rows below its header")
     width = _width(names, sample)
@@ -174,24 +223,13 @@ def _table(path: Path, separator: str, rows: Iterator[_Row], is_header: Callable
     return Table(path, separator, names, numbers, pieces)
 
 
-def _first_row(sample: list[_Row], separator: str, is_header: Callable[[list[str]], bool] | None) -> int:
-    """Where the table starts. With no header to go by, only comments are skipped: anything else may be data."""
-    if is_header is None:
-        return next((at for at, (_, cells) in enumerate(sample) if not separator.join(cells).startswith("# ")), 0)
-    filled = [[fold(cell) for cell in cells if cell.strip()] for _, cells in sample]
-    several = [at for at, cells in enumerate(filled) if len(cells) > 1]
-    width = _commonest_width(sample)
-    fitting = [at for at in several if len(filled[at]) <= width <= len(sample[at][1]) + 1]
-    return next(chain((at for at in fitting + several if is_header(filled[at])), fitting, several), 0)
-
-
-def _commonest_width(sample: list[_Row]) -> int:
-    return Counter(len(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
+def _commonest_width(rows: list[list[str]]) -> int:
+    return Counter(map(len, reversed(rows))).most_common(1)[0][0]
 
 
 def _width(names: list[str], sample: list[_Row]) -> int:
     """The number of cells in a data row. It may differ from the header's by separators at the end."""
-    width = _commonest_width(sample)
+    width = _commonest_width([cells for _, cells in sample])
     unnamed_data = any(cell.strip() for _, cells in sample for cell in cells[len(names) :])
     return len(names) if names and (any(names[width:]) or unnamed_data) else width
 

@@ -1,4 +1,6 @@
+import bz2
 import csv
+import gzip
 import io
 import logging
 import re
@@ -7,6 +9,7 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -99,6 +102,7 @@ LAYOUTS = {
     "title": lambda text: "Spring report,,\n,\n" + text,
     "details": lambda text: "Exported,2024-01-31\n# From the shop\n" + text,
     "Excel's hint": lambda text: "sep=;\n" + written(cells(text), delimiter=";"),
+    "comments": lambda text: "# Edges from 7 to x\n% x, y\n" + text,
     "separator at the end": lambda text: text.replace("\n", ",\n"),
     "separator after data only": lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1),
     "row numbers of pandas": lambda text: written([[at - 1 if at else "", *row] for at, row in enumerate(cells(text))]),
@@ -123,6 +127,84 @@ def test_spellings_of_one_value(caplog):
 @pytest.mark.parametrize("label", [6, "-1"])
 def test_no_header(edges, label):
     assert_is_the_sample(read(NODES.partition("\n")[2], edges, label, header=False))
+
+
+@pytest.mark.parametrize("node_header", [True, False])
+@pytest.mark.parametrize(
+    "top",
+    [
+        "",
+        "u v\n",
+        "Links\n",
+        "# FromNodeId ToNodeId\n",
+        "# Edges from 7 to x\n# Nodes: 7\n",
+        "% 7 x\n% sym\n",
+        "#u v\n",
+    ],
+)
+@pytest.mark.parametrize("separator", " \t,")
+def test_each_file_settles_its_own_header(node_header, top, separator):
+    edges = top.replace("u v", f"u{separator}v") + EDGES.partition("\n")[2].replace(",", separator)
+    assert_is_the_sample(read(NODES if node_header else NODES.partition("\n")[2], edges, -1))
+
+
+@pytest.mark.parametrize(("header", "label"), [("node label", "label"), ("node label", 2), ("# node label", "label")])
+def test_a_header_above_the_nodes_alone(header, label):
+    nodes, edges = f"{header}\n0 a\n1 b\n2 a\n3 b\n", "0 1\n2 3\n"
+    graph = read(nodes, edges, label, directed=True)
+    assert (graph.ids, graph.classes, graph.data.edge_index.tolist()) == (list("0123"), ["a", "b"], [[0, 2], [1, 3]])
+
+
+def test_no_header_makes_no_node_or_edge_of_a_header():
+    rows = "0 a\n1 b\n2 a\n3 b\n"
+    with pytest.raises(DatasetError, match="row 1, column 1: 'node' looks like a header"):
+        read("node label\n" + rows, "0 1\n", 2, header=False)
+    assert read(rows, "to,from\n2,1\n", 2, header=False, directed=True).data.edge_index.tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("separator", " \t")
+def test_a_header_in_a_comment_gives_the_direction(separator):
+    edges = f"# A graph\n# ToNodeId{separator}FromNodeId\n7{separator}007\n"
+    assert read(edges=edges, directed=True).data.edge_index.tolist() == [[0], [1]]
+
+
+def test_words_that_name_columns_may_be_nodes():
+    words = ["from", "to", "#", *(f"w{at}" for at in range(70))]
+    nodes = written([("word", "group"), *((word, "ab"[at % 2]) for at, word in enumerate(words))])
+    pairs = [(at, at + 1) for at in range(2, 72)]
+
+    def edges(rows, names=(), delimiter=",", **options):
+        text = written([names, *((words[a], words[b]) for a, b in rows)], delimiter=delimiter)
+        return set(map(tuple, read(nodes, text, directed=True, **options).data.edge_index.T.tolist()))
+
+    pairs.insert(60, (0, 1))
+    assert edges(pairs, ("word1", "word2")) == edges(pairs) == edges(pairs, delimiter=" ") == set(pairs)
+    assert edges(pairs, ("from", "to"), source="from", target="to") == set(pairs)
+    with pytest.raises(DatasetError, match="'from', 'to' may be the header, or an edge"):
+        edges(pairs[60:])
+    nodes = nodes.partition("\n")[2]
+    assert edges(pairs[60:], label=2, header=False) == set(pairs[60:])
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [(".csv.gz", gzip.compress), (".TXT.BZ2", bz2.compress)])
+def test_compressed_files(suffix, compress):
+    nodes, edges = Path("nodes" + suffix), Path("edges" + suffix)
+    nodes.write_bytes(compress(NODES.encode()))
+    edges.write_bytes(whole := compress(EDGES.encode()))
+    assert_is_the_sample(read_graph(edges, nodes, "group"))
+    for damaged in (whole[:-12], EDGES.encode(), whole[:12] + bytes(20)):
+        edges.write_bytes(damaged)
+        with pytest.raises(DatasetError, match=f"edges{suffix} can't be read"):
+            read_graph(edges, nodes, "group")
+
+
+@pytest.mark.parametrize("layout", ["Windows", "row numbers of pandas"])
+def test_a_repeated_row_counts_once(layout):
+    rows = NODES.splitlines(keepends=True)
+    nodes = "".join([*rows[:3], rows[1], *rows[3:], rows[4], rows[1]])
+    assert_is_the_sample(read(LAYOUTS[layout](nodes)))
+    with pytest.raises(DatasetError, match="row 7, column 'price': 'much'"):
+        read(LAYOUTS[layout](nodes.replace("15000", "much")))
 
 
 def test_directed_edges_go_from_source_to_target():
@@ -168,6 +250,21 @@ def test_ways_to_write_dates(form):
 
 
 @pytest.mark.parametrize(
+    "never", ["9999-12-31", "9999-12-31 23:59:59", "31.12.9999", "Dec 31, 9999", "0001-01-01", "0000-00-00"]
+)
+def test_a_date_that_stands_for_none_is_a_gap(never):
+    found = columns(with_column(["1970-01-02", never, "1970-01-05", never, "1970-02-01", never, never]))
+    days = np.array([1, np.nan, 4, np.nan, 31, np.nan, np.nan])
+    np.testing.assert_allclose(found.T, [standardised(days), np.isnan(days)], atol=1e-6)
+
+
+@pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 parses only the years 1677 to 2262")
+def test_a_distant_date_is_a_date():
+    days = np.array(["1500-01-01", "1900-06-01", "2400-01-01", "2000-01-01"], "datetime64[D]")
+    np.testing.assert_allclose(columns(with_column(days))[:, 0], standardised(days.astype(int)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
     ("texts", "expected"),
     [
         (["0", "1", "1", "1"], [[0, 1, 1, 1]]),
@@ -191,14 +288,18 @@ def test_flags_counts_codes_grades_and_columns_that_say_nothing(texts, expected)
         ({"edges": EDGES + "\nx,z\n"}, "edges.csv, row 7, column 'target': 'z' is not an id in column 'id' of nodes"),
         ({"edges": EDGES + "X,y\n"}, "row 6, column 'source': 'X' is not an id .* which has 'x'"),
         ({"edges": EDGES + "x,\n"}, "edges.csv, row 6, column 'target': '' is not an id"),
-        ({"edges": EDGES.partition("\n")[2]}, "edges.csv: the header .* looks like an edge"),
-        ({"edges": EDGES.partition("\n")[2], "source": 1, "target": 2}, "looks like an edge"),
+        ({"edges": "x,z\nx,y\n"}, "row 1, column 2: 'z' is not an id .* If this row is a header, give its names"),
+        ({"edges": "8,9\nx,y\n"}, "row 1, column 1: '8' is not an id"),
+        ({"edges": "x\nx,y\ny,7\n"}, "row 1: expected 2 cells, found 1"),
+        ({"edges": "x,y,7\nx,y\ny,7\n"}, "row 1: expected 2 cells, found 3"),
+        ({"label": "red"}, "no column 'red': give --label as one of 'id'"),
         ({"edges": "n,u,v\n7,x,y\n"}, "pass --source and --target"),
         ({"edges": "source,target\n"}, "edges.csv has no rows below its header"),
         ({"edges": "source\nx\n"}, "edges.csv has one column"),
         ({"edges": "\n"}, "edges.csv is empty"),
         ({"source": "source"}, "--source and --target go together"),
         ({"nodes": NODES + "\n7,,,,,\n"}, "nodes.csv, row 9, column 'id': the node '7' is already in row 3"),
+        ({"nodes": NODES + "y,Item f,8,Oslo,2020-02-02,red\n"}, "in row 7, with another value in column 'price'"),
         ({"nodes": NODES + "e\u0301,,,,,\n"}, "row 8, .* is already in row 5"),
         ({"nodes": NODES + ",,EUR,,,\n"}, "row 8, column 'id': '' is no id"),
         ({"nodes": NODES + "Total,,17144.25,,,\n"}, "row 8, column 'id': 'Total' looks like a row of totals"),
@@ -226,7 +327,7 @@ def test_flags_counts_codes_grades_and_columns_that_say_nothing(texts, expected)
             {"nodes": NODES.replace("title", "Group"), "label": "GROUP"},
             "several columns 'GROUP': give --label as 2 or 6",
         ),
-        ({"nodes": NODES.partition("\n")[2], "label": -1}, "nodes.csv: the header looks like a node"),
+        ({"nodes": NODES.partition("\n")[2], "edges": "x,y\n", "label": -1}, "nodes.csv: the header looks like a node"),
         ({"nodes": NODES.encode("cp1252")}, "nodes.csv is not UTF-8"),
         ({"nodes": NODES.replace("Item b", "Item\0")}, "nodes.csv, row 3: .*NUL"),
         ({"edges": "x,y\n", "label": 6, "header": False}, "row 1, column 1: 'id' looks like a header"),
@@ -261,6 +362,102 @@ def test_amounts_are_refused_as_labels():
 
 
 @pytest.mark.parametrize(
+    "labels",
+    [
+        [f"{at / 10:.1f}" for at in range(15, 50)],
+        ["1", "1,5", "2", "2,5", "unrated"],
+        ["$4.99", "$9.99", "$19.99"],
+        [str(age) for age in range(18, 70)],
+        [f"2024-01-{day}" for day in range(10, 30)],
+    ],
+)
+def test_a_quantity_is_not_taken_for_classes(labels):
+    with pytest.raises(DatasetError, match=r"column 'group' .* look like a quantity.* no regression.* --as-classes"):
+        with_column([0] * 400, labels=labels)
+    assert sorted(with_column([0] * 400, labels=labels, as_classes=True).classes) == sorted(labels)
+
+
+@pytest.mark.parametrize("labels", [range(40), range(1, 60, 2), [-1, 0, 1], [200, 404, 500], ["1.0", "2.0", "3.0"]])
+def test_numbered_classes_are_classes(labels):
+    assert len(with_column([0] * 400, labels=labels).classes) == len(labels)
+
+
+def fraud(share, to_predict, reason, **options):
+    """`reason(label, random)` fills in a column, for 2,000 labelled rows and for those to predict."""
+    random = np.random.default_rng(0)
+    labels = [*np.where(random.random(2000) < share, "fraud", "fine"), *[""] * to_predict]
+    return with_column([reason(label, random) for label in labels], labels=labels, **options)
+
+
+REASONS = {
+    "words": lambda label, random: random.choice(["card", "wire", "id"]) if label == "fraud" else "none",
+    "amounts": lambda label, random: round(100 * random.random(), 2) if label == "fraud" else 0,
+    "a few slips": lambda label, random: (
+        "card" if label and random.random() < (0.95 if label == "fraud" else 0.001) else "none"
+    ),
+}
+
+
+@pytest.mark.parametrize(("share", "to_predict"), [(0.5, 500), (0.015, 100)])
+@pytest.mark.parametrize("reason", REASONS)
+def test_a_column_that_nearly_settles_the_label_but_not_where_it_is_needed(caplog, reason, share, to_predict):
+    assert columns(fraud(share, to_predict, REASONS[reason])).size == 0
+    assert (
+        "Left out, tied to the label, yet the same in all the rows to predict (--keep uses it): 'v'" in caplog.messages
+    )
+    assert columns(fraud(share, to_predict, REASONS[reason], keep=["V"])).size > 0
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_kept"),
+    [
+        (lambda label, random: "card" if label == "fraud" and random.random() < 0.3 else "none", False),
+        (lambda label, random: label if label and random.random() < 0.5 else "none", False),
+        (lambda label, random: "card" if label == "fraud" or random.random() < 0.005 else "none", False),
+        (lambda label, random: "card" if label == "fraud" or (not label and random.random() < 0.3) else "none", True),
+        (lambda label, random: "card" if label and random.random() < 0.3 else "none", True),
+    ],
+    ids=["on some", "on half of each class", "on a stray row to predict", "a fair clue", "no clue"],
+)
+def test_weaker_leaks_and_fair_columns(reason, is_kept):
+    assert (columns(fraud(0.3, 1000, reason)).size > 0) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_kept"),
+    [
+        ("set", ["Train", "train", "VAL", "test", ""], False),
+        ("part", ["training", "test", "unlabelled"], False),
+        ("Split", [0, 0, 1, 2, 2], False),
+        ("train_mask", [True, True, False], False),
+        ("travel", ["train", "bus", "car"], True),
+    ],
+)
+def test_a_split_is_no_feature(caplog, name, values, is_kept):
+    rows = [(f"n{at}", values[at % len(values)], "ab"[at % 2]) for at in range(60)]
+    assert (columns(read(written([("id", name, "group"), *rows]), "n0,n1\n")).size > 0) == is_kept
+    assert (f"Left out, a split of the rows (--split follows it): '{name}'" in caplog.messages) != is_kept
+
+
+def test_the_users_own_split():
+    parts, labels = ["train", "Train", "valid", "val", "TEST", "test", "test", ""], [*"ababab", "", ""]
+    data = (graph := with_column(parts, labels=labels, split="v")).data
+    assert [mask.nonzero().ravel().tolist() for mask in (data.train_mask, data.val_mask, data.test_mask)] == [
+        [0, 1],
+        [2, 3],
+        [4, 5],
+    ]
+    assert columns(graph).size == 0
+    for changed, message in [
+        (["train", "later", *parts[2:]], "row 3, column 'v': 'later' is not train, val or test"),
+        (["train", "val", *parts[2:]], "no row to train on for 'b'"),
+        (["train"] * 4 + parts[4:], "no labelled row for val"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            with_column(changed, labels=labels, split="v")
+
+
+@pytest.mark.parametrize(
     ("values", "reason"),
     [
         (["RED", "BLUE", "RED", "RED", "BLUE", "BLUE"] * 15, "a copy of the label"),
@@ -275,7 +472,7 @@ def test_amounts_are_refused_as_labels():
 )
 def test_the_label_does_not_come_back_as_a_feature(caplog, values, reason):
     assert columns(with_column(values, labels=["red", "blue", ""])).size == 0
-    assert f"Left out, {reason}: 'v'" in caplog.messages
+    assert f"Left out, {reason} (--keep uses it): 'v'" in caplog.messages
 
 
 def test_a_code_for_the_label_counts_only_if_the_rows_to_predict_have_it():
@@ -305,7 +502,9 @@ def test_the_split_shares_out_every_class(sizes, seed):
     train, valid, test = split(y, seed).values()
     assert (train.astype(int) + valid + test == (y >= 0)).all()
     assert set(y[train]) == set(range(len(sizes)))
-    assert valid.sum() == test.sum() == max(round(0.15 * sum(sizes)), 1)
+    for part in (valid, test):
+        assert 0 <= part.sum() - max(round(0.15 * sum(sizes)), 1) < len(sizes)
+        assert len(set(y[part])) > 1 or sorted(sizes)[-2] < 3
     assert np.abs(np.bincount(y[test], minlength=len(sizes)) - 0.15 * np.array(sizes)).max() < 2
 
 
