@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+import tarfile
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -161,6 +162,27 @@ def test_an_interrupted_run_resumes_only_on_the_same_graph(monkeypatch):
     run(*TRAIN, "--resume")
     run("predict", "run")
     assert len(rows("predicted.csv")) == 300
+
+
+def test_stored_runs_on_columns_that_are_now_left_out_or_refused():
+    """Commit 4428e34 made the archive. It was interrupted in epoch 3 of each `-stopped` run."""
+    with tarfile.open(Path(__file__).with_name("own_graph_runs_v1.tar.xz")) as archive:
+        archive.extractall(filter="data")
+
+    def assert_as_expected(name, expected, columns):
+        found, expected = ([float(row[each]) for row in rows(file) for each in columns] for file in (name, expected))
+        assert found == pytest.approx(expected, abs=2e-4)
+
+    resume = "train", *FILES, "--hidden-channels", "2", "--epochs", "6", "--resume", "--keep", "split"
+    for label, flags in [("kind", ["--keep", "reason"]), ("rating", ["--as-classes"])]:
+        result = run(*resume, *flags, "--label", label, "--out", f"{label}-stopped", "--json")
+        assert json.loads(result.stdout)["metric"] == "accuracy"
+        assert_as_expected(f"{label}-stopped/seed-0/metrics.csv", f"expected/{label}.csv", ["train_loss", "valid"])
+    for folder in ("kind", "kind-stopped", "rating-stopped"):
+        run("predict", folder, "--out", found := f"{folder}.csv")
+        expected = f"expected/{folder.removesuffix('-stopped')}-predicted.csv"
+        assert [row["label"] for row in rows(found)] == [row["label"] for row in rows(expected)]
+        assert_as_expected(found, expected, ["confidence"])
 
 
 def test_a_run_that_holds_objects_is_not_loaded():
