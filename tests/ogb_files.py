@@ -51,7 +51,7 @@ def write_nodes(root, name):
     if name == "ogbn-proteins":
         tables["node-label"] = (y[:, None] == np.arange(112) % 7).astype(int)
         tables["edge-feat"] = np.eye(7)[y[edges]].mean(axis=1)
-        tables["node_species"] = y % 2
+        tables["species"] = y % 2
     else:
         tables |= {"node-label": y, "node-feat": data.x.numpy()}
     if name == "ogbn-arxiv":

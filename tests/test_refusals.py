@@ -1,9 +1,7 @@
 """Each mistake gets one line and a non-zero status, before any long work, and changes no file."""
 
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,7 +10,7 @@ import torch
 from experiments import attention, citation, full_batch, minmax, ogb_baselines
 from pyg_ext.training import Trainer, demo  # noqa: F401 (imported later, it would keep a forbidden function)
 from pyg_ext.training.runs import RunFolder
-from tests.commands import run, unpack_old_runs
+from tests.commands import full_disk, run, unpack_old_runs
 from tests.planetoid_files import write_planetoid
 
 FILES = "--edges edges.csv --nodes nodes.csv"
@@ -123,19 +121,6 @@ def test_a_mistyped_command(command, words):
 )
 def test_a_wrong_value(command, words):
     assert words in refusal(command)
-
-
-@contextmanager
-def full_disk(room=0):
-    """No file may grow beyond `room` bytes. Unlike permissions, this also holds for root."""
-    resource = pytest.importorskip("resource")
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
 
 
 @pytest.mark.parametrize("command", WRITERS)

@@ -1,6 +1,7 @@
 """The `pyg-ext` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -85,6 +86,8 @@ def minmax(
 
 
 def main() -> None:
+    # Importing PyG sets this off, and the command's user can do nothing about it.
+    warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated", FutureWarning)
     try:
         app(prog_name="pyg-ext")
     finally:

@@ -1,12 +1,13 @@
-"""What every reader shares: its error, the user's cache folder, and files that appear whole or not at all."""
+"""What every reader shares: its error, the user's cache folder, and files that one process makes for all."""
 
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
+
+from pyg_ext.atomic import staged
 
 
 class DatasetError(Exception):
@@ -25,18 +26,10 @@ def create_once(path: Path, create: Callable[[Path], None]) -> None:
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock, staging = (path.with_name(f".{path.name}.{suffix}") for suffix in ("lock", "partial"))
+    lock = path.with_name(f".{path.name}.lock")
     with FileLock(lock):
         if not path.exists():
-            shutil.rmtree(staging, ignore_errors=True)  # A killed process leaves it.
-            staging.mkdir()
-            try:
-                create(staging / path.name)
-                for written in filter(Path.is_file, staging.rglob("*")):
-                    with written.open("r+b") as file:
-                        os.fsync(file.fileno())
-                (staging / path.name).rename(path)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            with staged(path) as aside:
+                create(aside)
     with suppress(OSError):  # Only now is this safe: whoever still waits for the lock will find `path`.
         lock.unlink()

@@ -3,6 +3,7 @@
 import gzip
 import io
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ class SetFiles:
         try:
             with (self.folder / name).open("rb") as file:
                 yield file
-        except DatasetError:
+        except (DatasetError, MemoryError):
             raise
         except Exception as error:  # Damage can raise anything, in gzip, zipfile or pickle.
             raise DatasetError(f"Can't read {self.folder / name} ({error})") from error
@@ -150,7 +151,7 @@ def _check_archive(path: Path) -> None:
     with _open_archive(path) as archive:
         try:
             whole = f"{path.stem}/raw/edge.csv.gz" in archive.namelist() and archive.testzip() is None
-        except Exception as error:  # zlib's errors pass through `testzip`.
+        except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, zlib.error) as error:
             raise DatasetError(f"{path} is damaged") from error
     if not whole:
         raise DatasetError(f"{path} is damaged, or not an OGB set")

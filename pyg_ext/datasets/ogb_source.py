@@ -17,6 +17,11 @@ from pyg_ext.datasets.ogb_sets import SETS, OgbSet
 from pyg_ext.datasets.source import Block, Size, Source, rows_in_block
 
 _PROTEINS = "ogbn-proteins"  # Its features belong to the edges, and a node gets the mean of its own.
+_EXTRAS = {
+    "raw/node_year.csv.gz": "node_year",
+    "raw/species.csv.gz": "node_species",  # as published
+    "raw/node_species.csv.gz": "node_species",  # as ogb renames it
+}
 
 
 def load(name: str, root: Path) -> Data:
@@ -30,9 +35,9 @@ def load(name: str, root: Path) -> Data:
             x = _mean_over_edges([(edges, x)], nodes, x.shape[1])
         data.x = torch.from_numpy(x)
         data.edge_index = (ogb.one_direction if facts.directed else ogb.both_directions)(edges)
-        for extra in ("node_year", "node_species"):
-            if files.has(f"raw/{extra}.csv.gz"):
-                data[extra] = torch.from_numpy(files.table(f"raw/{extra}.csv.gz", np.int64, nodes, 1))
+        for file, key in _EXTRAS.items():
+            if files.has(file):
+                data[key] = torch.from_numpy(files.table(file, np.int64, nodes, 1))
         return data.update(_masks(files, facts, nodes))
 
 

@@ -45,6 +45,8 @@ def _read(path: Path) -> Any:
         if not path.stat().st_size:
             raise ValueError("it is empty")
         return reader(path)
+    except MemoryError:
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise DatasetError(f"Can't read {path} ({error}). Replace it with the one at {URL}") from error
 

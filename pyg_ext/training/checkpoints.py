@@ -1,13 +1,19 @@
 """One seed's part of a run folder: what it needs to resume, and what a user takes from it."""
 
 import csv
+import errno
 import io
+import stat
 import time
+import warnings
+import zipfile
+import zlib
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from torch.utils.serialization import config
 
 from pyg_ext.training.files import reading, writing
 from pyg_ext.training.runs import RunFolder
@@ -18,12 +24,41 @@ SECONDS_BETWEEN_SAVES = 5.0
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
-    with writing(path) as file:
-        torch.save(content, file)
+    """Straight to the disk, with no copy in memory."""
+    with writing(path) as file, config.patch("save.compute_crc32", True):
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            # After a full disk or Ctrl-C, torch fails to close its archive, and raises that instead.
+            if isinstance(error.__context__, OSError | MemoryError | KeyboardInterrupt | SystemExit):
+                raise error.__context__ from None
+            raise
 
 
 def load_tensors(file: BinaryIO) -> dict[str, Any]:
-    return torch.load(file, map_location="cpu", weights_only=True)
+    if not _is_intact(file):
+        raise ValueError("It is not a whole archive of torch.save")
+    file.seek(0)
+    # Kernels trust a sparse tensor's indices, so we want the check whose cost torch warns of from 2.14 on.
+    with torch.sparse.check_sparse_tensor_invariants(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Validating sparse tensor invariants")
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _is_intact(file: BinaryIO) -> bool:
+    """torch writes checksums and never reads them, so it would load changed weights without a word."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # No checksum covers the mark of a folder, and torch reads nothing of an entry that has it.
+            if any(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for entry in archive.infolist()):
+                return False
+            return any(name.endswith("/data.pkl") for name in archive.namelist()) and archive.testzip() is None
+    except OSError as error:
+        if error.errno not in (None, errno.EINVAL):  # A damaged offset seeks to before the start.
+            raise
+    except (zipfile.BadZipFile, EOFError, RuntimeError, zlib.error):
+        pass
+    return False
 
 
 class Checkpoints:

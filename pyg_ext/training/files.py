@@ -1,15 +1,21 @@
-"""Files that appear whole or not at all, and errors that name the file."""
+"""Reading and writing the files of a run, with errors that name the file and the cause."""
 
-import io
 import json
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-PARTIAL = ".partial-"  # before the name of a file that is being written
+from pyg_ext.atomic import staged
+
+# What code raises when it is given other content than it expects.
+_WRONG_CONTENT = (AttributeError, LookupError, TypeError, ValueError, pickle.UnpicklingError)
+# torch raises RuntimeError for everything, so only its words tell the causes apart.
+_TORCH_WRONG_CONTENT = ("PytorchStreamReader failed", "Error(s) in loading state_dict")
+_TORCH_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")  # GPU, Unix, Windows
 
 
 def require_writable(folder: Path) -> None:
@@ -31,44 +37,36 @@ def naming_failures(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise type(error)(f"Can't write to {path}: {error.strerror}") from error
+        raise type(error)(f"Can't write to {path}: {error.strerror or error}") from error
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
-    """A buffer that becomes the file `path` if the block succeeds."""
-    # Given the file itself, torch.save would hide a full disk or Ctrl-C behind a RuntimeError.
-    buffer = io.BytesIO()
-    yield buffer
-    partial = path.with_name(PARTIAL + path.name)
-    with naming_failures(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(buffer.getvalue())
-                file.flush()
-                os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    """An open file that takes the name `path` if the block succeeds."""
+    with naming_failures(path), staged(path) as aside, aside.open("wb") as file:
+        yield file
 
 
 @contextmanager
 def reading(path: Path, advice: str = "") -> Iterator[BinaryIO]:
-    """The open file. A damaged one can raise anything, so a failure in the block becomes a `ValueError`."""
+    """The open file. A failure in the block that its content caused becomes a `ValueError` that names it."""
     with path.open("rb") as file:
         try:
             yield file
         except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            raise ValueError(f"{path} is damaged, or is not the file that pyg-ext wrote{advice}") from error
+            if isinstance(error, OSError):
+                raise type(error)(f"Can't read {path}: {error.strerror or error}") from error
+            if isinstance(error, _WRONG_CONTENT) or _torch_says(error, _TORCH_WRONG_CONTENT):
+                raise ValueError(f"{path} is damaged, or is not the file that pyg-ext wrote{advice}") from error
+            raise
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    torchs_words = ("out of memory", "can't allocate memory")  # on a GPU, and on a CPU
-    is_torchs = isinstance(error, RuntimeError) and any(words in str(error) for words in torchs_words)
-    return is_torchs or isinstance(error, MemoryError)
+    return isinstance(error, MemoryError) or _torch_says(error, _TORCH_OUT_OF_MEMORY)
+
+
+def _torch_says(error: Exception, phrases: tuple[str, ...]) -> bool:
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

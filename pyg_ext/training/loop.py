@@ -74,6 +74,7 @@ def fit(
         saved = ranks.from_first(lambda: checkpoints.restore(trainer) if checkpoints else None)
         if saved and ranks.rank():  # Other machines need not see the folder.
             trainer.load_state_dict(saved)
+        del saved  # It holds more copies of the weights than the memory estimate counts.
         while not trainer.finished:
             epoch = trainer.epoch()
             if checkpoints:

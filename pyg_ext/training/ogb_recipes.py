@@ -15,7 +15,14 @@ _MOLECULES = replace(
 _GCN = {
     ("ogbn-arxiv", "paper"): _ARXIV,
     ("ogbn-arxiv", "tuned"): replace(
-        _ARXIV, hidden_channels=512, num_layers=5, residual=True, learning_rate=5e-4, weight_decay=5e-4, epochs=2000
+        _ARXIV,
+        hidden_channels=512,
+        num_layers=5,
+        residual=True,
+        input_dropout=0.15,
+        learning_rate=5e-4,
+        weight_decay=5e-4,
+        epochs=2000,
     ),
     ("ogbn-products", "paper"): replace(_NODES, epochs=300),
     ("synthetic", "paper"): replace(_NODES, epochs=100),

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pyg_ext.atomic import staged
 from pyg_ext.datasets.own_graph import OwnGraph
 from pyg_ext.training import ranks
 from pyg_ext.training.checkpoints import Checkpoints, load_tensors, save_tensors
@@ -69,16 +70,11 @@ class Predictions:
         ids, labels = ([_as_text(text) for text in texts] for texts in (self.ids, self.labels))
         # Spreadsheets may also start a new cell at these, unless they are quoted.
         splits = re.search("[;\t\r]", "".join([*ids, *set(labels)]))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("x", encoding="utf-8", newline="")
-        try:
-            with naming_failures(path), file:
-                file.write("id,label,confidence\n")
-                writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL)
-                writer.writerows(zip(ids, labels, map("{:.4f}".format, self.confidences), strict=True))
-        except BaseException:
-            path.unlink()
-            raise
+        with naming_failures(path), staged(path) as aside, aside.open("w", encoding="utf-8", newline="") as file:
+            file.write("id,label,confidence\n")
+            writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL if splits else csv.QUOTE_MINIMAL)
+            writer.writerows(zip(ids, labels, map("{:.4f}".format, self.confidences), strict=True))
+            require_new_file(path)  # One may have appeared meanwhile.
 
 
 def predict(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> Predictions:

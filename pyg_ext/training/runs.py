@@ -4,7 +4,7 @@ import json
 import logging
 import platform
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from pyg_ext.atomic import staging_folders
 from pyg_ext.training import ranks
 from pyg_ext.training.devices import describe
-from pyg_ext.training.files import PARTIAL, read_json, require_writable, write_json
+from pyg_ext.training.files import read_json, require_writable, write_json
 from pyg_ext.training.recipes import Recipe
 
 FORMAT_VERSION = 1
 _SETTINGS, _LOCK = "run.json", ".lock"
-_NO_RUN = {_LOCK, PARTIAL + _SETTINGS}  # what a run can leave that never started
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +97,9 @@ class RunFolder:
             try:
                 yield
             except BaseException:
+                for folder in self.path.glob("seed-*"):
+                    with suppress(OSError):  # Only an empty one goes, which a failed first save leaves.
+                        folder.rmdir()
                 if is_new and self._content() == {_SETTINGS}:  # Nothing was saved, so the next try may have the folder.
                     self.settings_file.unlink()
                 raise
@@ -125,7 +128,8 @@ class RunFolder:
             raise FileExistsError(f"{self.path} is already in use: choose a new or empty folder for the run{hint}")
 
     def _content(self) -> set[str]:
-        return {each.name for each in self.path.iterdir()} - _NO_RUN
+        """The names in the folder, without those that a run can leave before it starts."""
+        return {each.name for each in set(self.path.iterdir()) - set(staging_folders(self.settings_file))} - {_LOCK}
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

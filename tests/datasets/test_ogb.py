@@ -82,6 +82,7 @@ def test_a_node_set_is_what_ogb_reads(name, tmp_path, ogbs_reader):
     (graph,) = ogbs_reader(str(folder / "raw"), name != "ogbn-arxiv", extras)
     for key in ["edge_index", *extras]:
         assert_equal(data[key], graph[key])
+        assert_equal(load(name, tmp_path)[key], graph[key])  # ogb has renamed a file of proteins.
     if name == "ogbn-proteins":
         assert_equal(data.edge_attr, graph["edge_feat"])
         torch.testing.assert_close(data.x, scatter(data.edge_attr, data.edge_index[1], 0, len(data.y), "mean"))

@@ -70,10 +70,10 @@ from pyg_ext.training import checkpoints
 from tests.training.test_resume import train
 
 def fsync(descriptor):
-    if len(saved) == 3 and list(Path(sys.argv[1]).glob("seed-0/.partial-latest.pt")):
+    if len(saved) == 3 and list(Path(sys.argv[1]).glob("seed-0/.latest.pt.partial*")):
         os.ftruncate(descriptor, 100)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-    saved.extend(Path(sys.argv[1]).glob("seed-0/.partial-latest.pt"))
+    saved.extend(Path(sys.argv[1]).glob("seed-0/.latest.pt.partial*"))
 
 saved, os.fsync, checkpoints.SECONDS_BETWEEN_SAVES = [], fsync, 0
 train(sys.argv[1])
@@ -85,7 +85,7 @@ def test_resuming_after_a_kill_in_the_middle_of_a_save(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path / "killed"], cwd=Path(__file__).parents[2])
     assert train(tmp_path / "killed", resume=True) == epochs[3:]
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
-    assert not list(tmp_path.glob("**/.partial*"))
+    assert not list(tmp_path.glob("**/.*partial*"))
 
 
 @pytest.fixture

@@ -29,8 +29,11 @@ def test_nothing_is_overwritten(tmp_path, target):
 
 def test_a_kill_while_the_settings_are_written_does_not_spoil_the_folder(tmp_path):
     (tmp_path / ".lock").touch()
-    (tmp_path / ".partial-run.json").write_text("{")
+    writer = writing(tmp_path / "run.json")  # It stays in the middle of its work.
+    file = writer.__enter__()
     assert RunFolder(start(tmp_path, seed=3)).settings()["seed"] == 3
+    assert not list(tmp_path.glob(".*partial*"))
+    file.close()
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):
