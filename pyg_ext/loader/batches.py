@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 from torch_geometric.loader.utils import index_select
 from torch_geometric.sampler import SamplerOutput
 
@@ -18,6 +18,9 @@ from pyg_ext.loader.arrays import as_tensor
 def make_batch(data: Data, sample: SamplerOutput, num_edges: int) -> Data:
     """What node and link batches share. `num_edges` is the sampler's, since `data` may not hold the graph."""
     batch = copy.copy(data)
+    if isinstance(data, Batch):  # A sample is one graph, and a Batch would answer `batch_size` with its graphs.
+        plain = next(kind for kind in type(data).__mro__ if issubclass(kind, Data) and not issubclass(kind, Batch))
+        object.__setattr__(batch, "__class__", plain)
     for key, value in data.items():
         if key == "num_nodes":
             batch.num_nodes = len(sample.node)
@@ -26,7 +29,8 @@ def make_batch(data: Data, sample: SamplerOutput, num_edges: int) -> Data:
         elif key == "adj_t":
             batch.adj_t = _sub_matrix(value, sample)
         elif key != "edge_index":
-            dim = data.__cat_dim__(key, value)
+            is_array = isinstance(value, Tensor | np.ndarray) and value.ndim
+            dim = data.__cat_dim__(key, value, data._store) if is_array else 0
             if data.is_node_attr(key):
                 batch[key] = select(key, value, sample.node, dim)
             elif _length(value, dim) == num_edges:

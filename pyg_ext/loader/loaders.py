@@ -33,6 +33,11 @@ class _Loading:
                 data[key] = by_reference(value)
         return vars(self) | {"data": data}
 
+    def _keep_arguments(self, **arguments: object) -> None:
+        """Lightning builds a loader again from the attributes that are named like its arguments. PyG keeps some of
+        them, and the sampler stands for all that say how to sample."""
+        vars(self).update(arguments)
+
     def _filter(self, out: SamplerOutput, sampler: NeighborSampler) -> Any:
         if self.transform_sampler_output:
             out = self.transform_sampler_output(out)
@@ -51,6 +56,7 @@ class NeighborLoader(_Loading, torch_geometric.loader.NeighborLoader):
 
     Args:
         csr: A ready graph, as for `NeighborSampler`.
+        input_id: What batches report as each input's `input_id`, in place of its position.
     """
 
     def __init__(
@@ -72,6 +78,7 @@ class NeighborLoader(_Loading, torch_geometric.loader.NeighborLoader):
         neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
         csr: Sequence[Array] | None = None,
+        input_id: Tensor | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unsupported(data, time_attr=time_attr, input_time=input_time)
@@ -86,8 +93,10 @@ class NeighborLoader(_Loading, torch_geometric.loader.NeighborLoader):
             transform_sampler_output=transform_sampler_output,
             filter_per_worker=filter_per_worker,
             neighbor_sampler=neighbor_sampler,
+            input_id=input_id,
             **kwargs,
         )
+        self._keep_arguments(num_neighbors=num_neighbors, neighbor_sampler=neighbor_sampler)
 
     def filter_fn(self, out: SamplerOutput) -> Any:
         ours = isinstance(self.node_sampler, NeighborSampler)
@@ -107,6 +116,7 @@ class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
 
     Args:
         csr: A ready graph, as for `NeighborSampler`.
+        input_id: What batches report as each input's `input_id`, in place of its position.
     """
 
     def __init__(
@@ -131,6 +141,7 @@ class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
         neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
         csr: Sequence[Array] | None = None,
+        input_id: Tensor | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unsupported(data, time_attr=time_attr, edge_label_time=edge_label_time)
@@ -149,7 +160,11 @@ class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
             transform_sampler_output=transform_sampler_output,
             filter_per_worker=filter_per_worker,
             neighbor_sampler=neighbor_sampler,
+            input_id=input_id,
             **kwargs,
+        )
+        self._keep_arguments(
+            num_neighbors=num_neighbors, neighbor_sampler=neighbor_sampler, edge_label=edge_label, input_id=input_id
         )
 
     def filter_fn(self, out: SamplerOutput) -> Any:

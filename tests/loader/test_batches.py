@@ -1,12 +1,14 @@
 """What batches hold."""
 
+import inspect
+
 import pytest
 import torch
 import torch_geometric.loader
 from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data
+from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.utils import to_dense_adj
@@ -188,3 +190,52 @@ def test_trimmed_layers_and_layerwise_inference_give_the_whole_graphs_output(dev
         out = model(batch.x, batch.edge_index, **counts, num_sampled_edges_per_hop=batch.num_sampled_edges)
         assert_agree(out[: batch.batch_size], whole[batch.input_id])
     assert_agree(model.inference(NeighborLoader(data, [-1], batch_size=16), device), whole)
+
+
+class Transposed(Data):
+    """Its `series` has a column for each node."""
+
+    def __cat_dim__(self, key, value, store):
+        return value.dim() - 1 if key in ("series", "edge_index", "name") else 0
+
+
+@pytest.mark.parametrize("kind", [Data, Transposed])
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_batch_of_graphs_is_sampled_as_one_graph(kind, num_workers):
+    data = Batch.from_data_list([kind(**attributed().to_dict())] * 3)
+    batches = list(NeighborLoader(data, [2], batch_size=16, num_workers=num_workers))
+    assert torch.equal(torch.cat([batch.n_id[: batch.batch_size] for batch in batches]), torch.arange(120))
+    assert_part_of(batches[-1], data)
+    assert (type(batches[0]), data.batch_size) == (kind, 3)
+
+
+def test_cat_dim_is_asked_as_pyg_asks_it():
+    data = Transposed(**attributed().to_dict(), series=torch.randn(5, 40), name="graph")
+    batch = NeighborLoader(data, [2])([3, 4])
+    assert torch.equal(batch.series, data.series[:, batch.n_id])
+    assert batch.name == "graph"
+
+
+def rebuilt(loader):
+    """As Lightning does to predict: from the attributes that are named like arguments."""
+    names = {*inspect.signature(type(loader)).parameters, "dataset", "collate_fn", "batch_sampler"}
+    return type(loader)(**{name: value for name, value in vars(loader).items() if name in names})
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (NeighborLoader, {"input_nodes": torch.arange(40) % 2 == 0, "replace": True, "disjoint": True}),
+        (NeighborLoader, {"input_id": torch.arange(40) + 7, "subgraph_type": "induced", "weight_attr": "weight"}),
+        (NeighborLoader, {"csr": (torch.arange(41), torch.arange(40).flip(0))}),
+        (LinkNeighborLoader, {"edge_label": torch.arange(300), "neg_sampling_ratio": 1.0}),
+        (LinkNeighborLoader, {"edge_label_index": torch.arange(40).view(2, 20), "input_id": torch.arange(20) + 7}),
+    ],
+)
+def test_a_loader_can_be_rebuilt_from_its_attributes(kind, options):
+    data = attributed().update({"weight": torch.rand(300)})
+    loader, epochs = kind(data, [2, 2], batch_size=16, **options), []
+    for each in (loader, rebuilt(loader)):
+        torch.manual_seed(0)
+        epochs.append([as_lists(batch) for batch in each])
+    assert epochs[0] == epochs[1]
