@@ -87,4 +87,5 @@ class PointerNet(torch.nn.Module):
         length, queries = scores.shape
         if mask.shape not in ((length,), (length, 1), (length, queries)):
             raise ValueError(f"'mask' must have shape [{length}] or [{length}, {queries}], but has {list(mask.shape)}")
-        return torch.where(mask if mask.dim() == 2 else mask.unsqueeze(1), scores, -torch.inf)
+        # Backward keeps the negation, so a decoder may go on to edit its mask.
+        return torch.where(~(mask if mask.dim() == 2 else mask.unsqueeze(1)), -torch.inf, scores)

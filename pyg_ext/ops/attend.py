@@ -88,4 +88,5 @@ def _as_bias(mask: Tensor, shape: tuple[int, int, int], query: Tensor) -> Tensor
         mask = torch.where(mask, 0.0, -torch.inf)
     elif not mask.is_floating_point():
         raise ValueError(f"'context_mask' must be boolean or floating point, but is {mask.dtype}")
-    return mask.to(query.device).expand(shape)
+    # Backward reads the mask again, and a decoder may have edited its own by then.
+    return mask.to(query.device, copy=torch.is_grad_enabled()).expand(shape)

@@ -48,6 +48,8 @@ def ragged_attention(
     check_tensor(value, "value", query, elements=key.size(0), width=None)
     if score_bias is not None:
         check_tensor(score_bias, "score_bias", query, elements=key.size(0), queries=query.size(1))
+        if torch.is_grad_enabled():  # Backward reads it again, and a decoder may have edited its own by then.
+            score_bias = score_bias.clone()
     score = Score(Form.DOT, scale, key, query, score_bias)
     output, weights = softmax_and_sum(sequences, score, value, with_weights=return_weights)
     return output if weights is None else (output, weights)

@@ -166,3 +166,16 @@ def test_aggregation_is_lazy_resettable_and_copyable():
 def test_bad_aggregation_input_is_named(call, message):
     with pytest.raises((ValueError, IndexError), match=message):
         call()
+
+
+@each_route
+@pytest.mark.parametrize("shape", [(TOTAL,), (TOTAL, 2)])
+def test_a_mask_may_be_edited_before_backward(route, shape):
+    (net, query, x), (index, _), gradients = network(), grouping(LENGTHS), []
+    for edited in (False, True):
+        left = torch.ones(shape, dtype=torch.bool)
+        with backend(route):
+            log_probs = net.log_probs(query, x, index, mask=left)
+        left[3] = not edited
+        gradients.append(torch.autograd.grad(log_probs[3].sum(), [query, x]))
+    assert_agree(*gradients)

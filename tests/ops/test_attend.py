@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pyg_ext import backend
-from pyg_ext.ops import attend
+from pyg_ext.ops import attend, ragged_attention
 from tests.sequences import each_route, leaves
 from tests.support import assert_agree, with_gradients
 
@@ -109,3 +109,19 @@ def test_bad_input_is_named(change, message):
     good = dict(zip(("query", "context", "value"), operands(), strict=True))
     with pytest.raises(ValueError, match=message):
         attend(**good | change)
+
+
+@each_route
+@pytest.mark.parametrize("kind", ["bool", "float", "sizes", "score_bias"])
+def test_a_mask_may_be_edited_before_backward(route, kind):
+    query, context, value = inputs = operands()
+    masks = {"bool": torch.ones(3, 1, 6, dtype=torch.bool), "float": torch.zeros(3, 2, 6), "sizes": torch.full((3,), 6)}
+    mask = masks.get(kind, torch.zeros(18, 2))
+    with backend(route):
+        if kind == "score_bias":
+            flat = context.flatten(0, 1), value.flatten(0, 1)
+            output = ragged_attention(query, *flat, ptr=6 * torch.arange(4), score_bias=mask)
+        else:
+            output = attend(*inputs, **{"context_sizes" if kind == "sizes" else "context_mask": mask})
+    mask.view(-1)[1] = -torch.inf if mask.is_floating_point() else 0
+    assert_agree(with_gradients(output, inputs), with_gradients(padded(*inputs)[1], inputs))
