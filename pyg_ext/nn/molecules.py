@@ -11,6 +11,7 @@ from torch_geometric.nn import global_mean_pool
 from pyg_ext import ops
 from pyg_ext.nn.activating import activate
 from pyg_ext.nn.gat_conv import GATConv
+from pyg_ext.nn.layer import Layer
 from pyg_ext.nn.linear import project
 from pyg_ext.ops.projection import linear
 
@@ -84,7 +85,7 @@ class _MoleculeStack(nn.Module):
         return edge_index, bonds
 
 
-class _BondConv(nn.Module):
+class _BondConv(Layer):
     """`Σ_j w_ij relu(W x_j + b + bond_ij)`. The last embedding belongs to an atom's edge to itself."""
 
     def __init__(self, channels: int, bond_embeddings: Tensor) -> None:
@@ -93,7 +94,18 @@ class _BondConv(nn.Module):
         self.bond_embeddings = nn.Parameter(torch.cat([bond_embeddings, torch.randn(1, channels)]))
 
     def forward(self, x: Tensor, edge_index: Tensor, bonds: Tensor, weight: Tensor) -> Tensor:
-        return ops.aggregate(project(self.lin, x), edge_index, weight, linear(bonds, self.bond_embeddings.t()))
+        x, bonds = project(self.lin, x), linear(bonds, self.bond_embeddings.t())
+        if self._fuses():
+            return ops.aggregate(x, edge_index, weight, bonds)
+        return self.propagate(edge_index, x=x, bonds=bonds, weight=weight)
+
+    def message(self, x_j: Tensor, bonds: Tensor, weight: Tensor) -> Tensor:
+        return weight.unsqueeze(1) * (x_j + bonds).relu()
+
+    def explain_message(self, inputs: Tensor, dim_size: int) -> Tensor:
+        """The mask covers the given edges. PyG's own would take a given loop for one of those that follow them."""
+        given = len(inputs) - dim_size
+        return torch.cat([super().explain_message(inputs[:given], dim_size), inputs[given:]])
 
 
 class MoleculeGCN(_MoleculeStack):
