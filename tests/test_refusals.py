@@ -89,6 +89,7 @@ def test_a_mistyped_command(command, words):
         ("train cora --epochs 0", "epochs must be"),
         ("train cora --learning-rate inf", "learning_rate must be finite"),
         (f"train cora --hidden-channels {10**20}", "hidden_channels must be at most"),
+        *((f"train cora --{flag} 100000", "at most 1,000") for flag in ("num-layers", "passes", "smoothing-hops")),
         ("train cora --resume", "--resume needs --out"),
         ("train cora --directed", "--directed is for your own files"),
         ("train cora --num-nodes 9", "--num-nodes is for `train synthetic`"),

@@ -39,7 +39,7 @@ class Model(Work):
         if contender == "csr":
             graph = adjacency(Layer(self.name, INPUTS, self.hidden), sample).to_sparse_csr()
             options |= {"normalize": False} if self.name == "GCN" else {}
-        if self.name == "GAT" and not own_model:
+        if self.name == "GAT":
             options["act"] = "elu"
         if self.name == "GAT" and own_model:
             options["out_heads"] = options["heads"]

@@ -64,7 +64,7 @@ class Step(Work):
     def model(self, contender: str) -> Any:
         layers = import_module("pyg_ext.nn" if CONTENDERS[contender].ours else "torch_geometric.nn")
         if contender == "ours":
-            options = {"heads": HEADS} if self.kind == "GAT" else {}
+            options = {"heads": HEADS, "act": "elu"} if self.kind == "GAT" else {}
             return getattr(layers, self.kind)(INPUTS, HIDDEN, 3, CLASSES, DROPOUT, batch_norm=True, **options)
         if self.kind == "GCN":
             return Script([layers.GCNConv(*pair, normalize=contender != "csr") for pair in pairwise(WIDTHS)], nn.ReLU())

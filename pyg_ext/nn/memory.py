@@ -1,5 +1,6 @@
 """How much memory a full-batch training step needs, and how much is left."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,17 @@ from typing import NamedTuple
 import psutil
 import torch
 
-_CONTROL_GROUP = Path("/sys/fs/cgroup")  # a container's own, in version 2
+from pyg_ext.ops.routing import current_route, kernel_obstacle
+
+_PROCESS = Path("/proc/self")
+# For each version of control groups: the file with the limit, and the counts of memory that can't give way, as cached
+# files do.
+_MEMORY_FILES = {
+    "cgroup": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    "cgroup2": ("memory.max", ("anon", "shmem")),
+}
+_INDICES_PER_EDGE = 4  # in floats: each of PyG's layers makes an edge_index of its own, with loops
+_WEIGHTS_PER_HEAD = 4  # the scores before and after their activation, and the softmax's two halves
 _COPIES_IN_LOSS = 4  # the logits, their log-softmax, and the gradients of both
 _STATISTICS_PER_HEAD = 4  # two node scores, and the softmax's shift and sum
 _SCRATCH_PER_HEAD = 8
@@ -77,8 +88,28 @@ def _needs(layer: LayerShape, input_gradient: int, residual: bool) -> tuple[int,
     return saved, max(backward + waiting, saved + 3 * outputs * residual)
 
 
+def missing_kernels(device: torch.device) -> str | None:
+    """Why layers on `device` would hold a message for each edge, as PyG's do, if they would."""
+    if (route := current_route()) in ("messages", "reference"):
+        return f"the backend is {route!r}"
+    return kernel_obstacle(torch.empty(0, device=device))
+
+
+def message_floats_per_edge(layers: Sequence[LayerShape], recompute: bool = False) -> int:
+    """The most that is alive at once for each edge, where layers pass messages in plain torch."""
+    kept = peak = 0
+    for layer in layers:
+        if layer.heads:  # Backward needs the sources' values, and makes three more tensors of their size.
+            saved, working = _INDICES_PER_EDGE + layer.values + _WEIGHTS_PER_HEAD * layer.heads, 3 * layer.values
+        else:  # The messages, before and after they are weighted.
+            saved, working = _INDICES_PER_EDGE + 1, 2 * layer.outputs
+        peak = max(peak, kept + saved + working)
+        kept += 0 if recompute else saved
+    return peak
+
+
 def available_bytes(device: torch.device) -> int:
-    """What this process can still allocate on `device`, under the machine's, its container's and its own limits."""
+    """What this process can still allocate on `device`, under the machine's, its job's and its own limits."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -93,7 +124,32 @@ def _room_under_limits() -> Iterator[int]:
     for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
         if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
             yield limit - taken
-    file = _CONTROL_GROUP / "memory.max"
-    if file.exists() and (most := file.read_text().strip()) != "max":
-        held = dict(line.split() for line in (_CONTROL_GROUP / "memory.stat").read_text().splitlines())
-        yield int(most) - int(held["anon"]) - int(held["shmem"])  # cached files give way
+    for version, group in _control_groups():
+        limit_file, counts = _MEMORY_FILES[version]
+        if (most := _text(group / limit_file).strip()) not in ("", "max"):
+            statistics = _text(group / "memory.stat").split()
+            held = dict(zip(statistics[::2], statistics[1::2], strict=True))
+            yield int(most) - sum(int(held.get(name, 0)) for name in counts)
+
+
+def _control_groups() -> Iterator[tuple[str, Path]]:
+    """This process's groups and all their ancestors, each with its version. Slurm limits a job in an ancestor."""
+    own = {}
+    for line in _text(_PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in _text(_PROCESS / "mountinfo").splitlines():
+        mount, _, system = (part.split() for part in line.partition(" - "))
+        version, root, top = system[0], mount[3], Path(mount[4])
+        if version in own and own[version].is_relative_to(root):  # A container sees only a part of the tree.
+            below = own[version].relative_to(root)
+            yield from ((version, top / each) for each in (below, *below.parents))
+
+
+def _text(file: Path) -> str:
+    """Empty where the kernel has no such file, or does not show it to us."""
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,14 @@ from pyg_ext.nn.activating import between_layers, is_plain_batch_norm
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gcn_conv import GCNConv
 from pyg_ext.nn.linear import is_watched, project
-from pyg_ext.nn.memory import LayerShape, available_bytes, graph_bytes, peak_floats_per_node
+from pyg_ext.nn.memory import (
+    LayerShape,
+    available_bytes,
+    graph_bytes,
+    message_floats_per_edge,
+    missing_kernels,
+    peak_floats_per_node,
+)
 from pyg_ext.ops.attention import outputs_stay
 from pyg_ext.ops.routing import Route, backend, current_route, kernels_for
 
@@ -51,26 +58,39 @@ class _LayerStack(nn.Module):
         for module in (*self.convs, *self.norms, *self.residuals):
             module.reset_parameters()  # type: ignore[operator]
 
-    def step_bytes(self, num_nodes: int, num_edges: int, device: torch.device | str | None = None) -> int:
+    def step_bytes(
+        self, num_nodes: int, num_edges: int, device: torch.device | str | None = None, *, entries: int | None = None
+    ) -> int:
         """An estimate of the least memory in which a full-batch training step runs, beyond `x` and `edge_index`.
 
         It counts the graph's cached structure, the activations, a loss over all nodes, the gradients and Adam's
-        state. `device` is that of the parameters by default. Only the figures for a CPU are checked by measurement.
+        state; and each edge's messages, where no kernels run. `device` is that of the parameters by default, and
+        `entries` counts the values of a sparse `x`. Only the figures for a CPU are checked by measurement.
         """
         parameters = list(self.parameters())
-        on_cpu = torch.device(device or parameters[0].device).type == "cpu"
-        floats = num_nodes * self._floats_per_node(on_cpu, self.recompute is not False)
-        floats += 3 * sum(parameter.numel() for parameter in parameters)
-        return floats * max(parameters[0].element_size(), 4) + graph_bytes(num_nodes, num_edges)
+        device = torch.device(device or parameters[0].device)
+        fused, shapes = not missing_kernels(device), self.layer_shapes()
+        recompute = fused if self.recompute is None else self.recompute
+        floats = 3 * sum(parameter.numel() for parameter in parameters)
+        structure = graph_bytes(num_nodes, num_edges)
+        if entries is not None:
+            shapes[0] = shapes[0]._replace(inputs=0)
+            floats += entries * (self.input_dropout > 0) + 2 * self.convs[0].get_parameter("lin.weight").numel()
+            structure += graph_bytes(num_nodes, entries)
+        floats += num_nodes * self._floats_per_node(shapes, fused and device.type == "cpu", recompute)
+        if not fused:
+            floats += (num_edges + num_nodes) * message_floats_per_edge(shapes, recompute)
+            structure = 0
+        return floats * max(parameters[0].element_size(), 4) + structure
 
-    def _shapes(self) -> list[LayerShape]:
+    def layer_shapes(self) -> list[LayerShape]:
         return [LayerShape(*pair) for pair in pairwise(self.widths)]
 
-    def _floats_per_node(self, on_cpu: bool, recompute: bool) -> int:
+    def _floats_per_node(self, shapes: list[LayerShape], on_cpu: bool, recompute: bool) -> int:
         kept_between = 1 + bool(self.norms) + (not on_cpu and self.dropout > 0)
         options = {"drops_input": self.input_dropout > 0, "residual": bool(self.residuals), "recompute": recompute}
         shares_output = on_cpu and bool(self.norms) and not self.residuals
-        return peak_floats_per_node(self._shapes(), kept_between=kept_between, shares_output=shares_output, **options)
+        return peak_floats_per_node(shapes, kept_between=kept_between, shares_output=shares_output, **options)
 
     def _recomputes(self, x: Tensor, edge_index: Any) -> bool:
         if self.recompute is False or not torch.is_grad_enabled():
@@ -81,7 +101,9 @@ class _LayerStack(nn.Module):
             return False
         if x.size(0) * max(self.widths[1:]) < _SMALL_ACTIVATION:
             return False
-        needed = x.size(0) * self._floats_per_node(x.is_cpu, recompute=False) * max(x.element_size(), 4)
+        needed = (
+            x.size(0) * self._floats_per_node(self.layer_shapes(), x.is_cpu, recompute=False) * max(x.element_size(), 4)
+        )
         return needed + graph_bytes(x.size(0), edge_index.size(-1)) > _USABLE_SHARE * available_bytes(x.device)
 
     def _run(self, x: Tensor, *graph: Tensor | None) -> Tensor:
@@ -160,7 +182,7 @@ class GCN(_LayerStack):
 
 
 class GAT(_LayerStack):
-    """`GATConv` layers with ELU between them (Veličković et al. 2018).
+    """`GATConv` layers with an activation between them (Veličković et al. 2018).
 
     Args:
         in_channels: The width of the input, which may be a sparse COO tensor.
@@ -168,6 +190,8 @@ class GAT(_LayerStack):
         num_layers: The number of layers.
         out_channels: The width of the output, which has no activation.
         dropout: The probability of dropping a hidden value.
+        act: `"elu"`, as in the paper, or `"relu"`, as in PyG's `GAT`. It is required, because weights load
+            into either and do not tell which they were trained with.
         heads: The number of heads of each hidden layer, which are concatenated.
         out_heads: The number of heads of the last layer, which are averaged.
         input_dropout: The probability of dropping an input value.
@@ -187,6 +211,7 @@ class GAT(_LayerStack):
         out_channels: int,
         dropout: float = 0.0,
         *,
+        act: Literal["elu", "relu"] | None = None,
         heads: int = 1,
         out_heads: int = 1,
         input_dropout: float = 0.0,
@@ -196,6 +221,11 @@ class GAT(_LayerStack):
         residual: bool = False,
         recompute: bool | None = None,
     ) -> None:
+        if act not in ("elu", "relu"):
+            raise ValueError(
+                f"GAT needs act='elu' (the paper's, and that of pyg-ext's runs and earlier versions) or act='relu' "
+                f"(the default of PyG's GAT), got {act!r}"
+            )
         if heads < 1 or hidden_channels % heads:
             raise ValueError(f"hidden_channels ({hidden_channels}) must be a multiple of heads ({heads})")
         widths = _widths(in_channels, hidden_channels, num_layers, out_channels)
@@ -203,10 +233,10 @@ class GAT(_LayerStack):
         conv = partial(GATConv, dropout=attention_dropout, value_dropout=value_dropout)
         convs: list[nn.Module] = [conv(width_in, width_out // heads, heads) for width_in, width_out in hidden]
         convs.append(conv(*last, out_heads, concat=False))
-        super().__init__(convs, widths, "elu", dropout, input_dropout, batch_norm, residual)
+        super().__init__(convs, widths, act, dropout, input_dropout, batch_norm, residual)
         self.recompute = recompute
 
-    def _shapes(self) -> list[LayerShape]:
+    def layer_shapes(self) -> list[LayerShape]:
         convs: Any = self.convs
         return [
             LayerShape(*pair, conv.heads, conv.heads * conv.out_channels, conv.value_dropout > 0)

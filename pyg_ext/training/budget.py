@@ -3,19 +3,27 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from pyg_ext.datasets.source import Size
-from pyg_ext.nn.memory import available_bytes
+from pyg_ext.nn.memory import LayerShape, available_bytes, message_floats_per_edge, missing_kernels
 from pyg_ext.training.blocks import Block
 from pyg_ext.training.recipes import DEFAULT_BATCH_SIZE, Recipe
 from pyg_ext.training.task import build_network
 
 _KERNELS_AND_BUFFERS = 270_000_000  # What Numba, the matrix library and malloc add to a process that trains.
 _FLOAT = 4
+_COPIES_OF_WEIGHTS = 5  # themselves, their gradients, Adam's two averages, and the best epoch's
+
+
+class Loaded(NamedTuple):
+    """A graph that is on the device already."""
+
+    entries: int | None  # of `x`, if it is sparse
+    structure_is_cached: bool
 
 
 def data_bytes(size: Size) -> int:
@@ -23,23 +31,29 @@ def data_bytes(size: Size) -> int:
     return size.nodes * (_FLOAT * size.features + 27) + 16 * size.edges
 
 
-def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device) -> int:
+def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device, loaded: Loaded | None = None) -> int:
     """An estimate of the least memory that full-batch training adds to a process that holds the data."""
     with torch.device("meta"):
         network = build_network(recipe, size.features, size.outputs)
-    further_passes = (recipe.passes - 1) * network.step_bytes(size.nodes, 0, device)
+    entries, cached = loaded or (None, False)
+    fused = not missing_kernels(device)
+    step = network.step_bytes(size.nodes, 0 if cached and fused else size.edges, device, entries=entries)
+    # Further passes share the structure and Adam's state.
+    shared = network.step_bytes(0, 0, device, entries=entries)
+    further_passes = (recipe.passes - 1) * (network.step_bytes(size.nodes, 0, device, entries=entries) - shared)
+    kept_weights = 2 * _weight_bytes(network)  # A step's estimate has neither the weights nor the best epoch's.
     libraries = _KERNELS_AND_BUFFERS if device.type == "cpu" and "numba" not in sys.modules else 0
-    return network.step_bytes(size.nodes, size.edges, device) + further_passes + libraries
+    return step + further_passes + kept_weights + libraries
 
 
-def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loaded: bool) -> None:
-    """Raise `MemoryError` if full-batch training can't fit. `loaded` says that the data is on the device already."""
+def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loaded: Loaded | None = None) -> None:
+    """Raise `MemoryError` if full-batch training can't fit."""
     data, left = 0 if loaded else data_bytes(size), available_bytes(device)
-    if (needed := data + full_batch_bytes(recipe, size, device)) > left:
+    if (needed := data + full_batch_bytes(recipe, size, device, loaded)) > left:
         remedy = _sample_instead(recipe)
         heads = recipe.heads if recipe.model == "gat" else 1
         for width in (heads * each for each in _halves(recipe.hidden_channels // heads)):
-            if data + full_batch_bytes(replace(recipe, hidden_channels=width), size, device) <= left:
+            if data + full_batch_bytes(replace(recipe, hidden_channels=width), size, device, loaded) <= left:
                 remedy += f", or narrow the model with --hidden-channels {width}"
                 break
         raise _refusal("Full-batch training", needed, left, device, remedy)
@@ -47,17 +61,25 @@ def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loa
         raise _refusal("Loading the graph", data, left, cpu, _sample_instead(recipe))
 
 
-def sampled_bytes(model: Any, blocks: list[Block], sparse_input: bool) -> int:
+def sampled_bytes(model: Any, blocks: list[Block], sparse_input: bool, device: torch.device) -> int:
     """An estimate of the least memory that a step on these blocks takes."""
-    floats = _weight_floats(model)
-    for depth, (block, conv) in enumerate(zip(blocks, model.convs, strict=True)):
-        inputs = 0 if sparse_input and depth == 0 else model.widths[depth]
-        if block.weight is None:  # Attention projects every source, and has a gradient for each.
-            floats += block.num_sources * (inputs + 2 * conv.heads * conv.out_channels)
+    floats = messages = 0
+    for depth, (block, shape) in enumerate(zip(blocks, model.layer_shapes(), strict=True)):
+        inputs = 0 if sparse_input and depth == 0 else shape.inputs
+        if shape.heads:  # Attention projects every source, and has a gradient for each.
+            floats += block.num_sources * (inputs + 2 * shape.values)
         else:
             floats += (block.num_sources + block.num_targets) * inputs
-        floats += block.num_targets * model.widths[depth + 1]
-    return _FLOAT * floats + 32 * sum(block.edge_index.size(1) for block in blocks)
+        floats += block.num_targets * shape.outputs
+        summed = shape._replace(outputs=inputs or shape.outputs)  # GCN sums a dense input before it projects.
+        messages = max(messages, message_bytes([summed], block.edge_index.size(1), device))
+    edges = sum(block.edge_index.size(1) for block in blocks)
+    return _COPIES_OF_WEIGHTS * _weight_bytes(model) + _FLOAT * floats + 32 * edges + messages
+
+
+def message_bytes(layers: list[LayerShape], edges: int, device: torch.device) -> int:
+    """What these layers' messages take: nothing, where kernels run."""
+    return _FLOAT * edges * message_floats_per_edge(layers) if missing_kernels(device) else 0
 
 
 def require_room_for_batch(step_bytes: Callable[[int], int], batch_size: int, rows: str, device: torch.device) -> None:
@@ -70,14 +92,16 @@ def require_room_for_batch(step_bytes: Callable[[int], int], batch_size: int, ro
         raise _refusal(f"A batch of {batch_size:,} {rows}", needed, left, device, remedy)
 
 
-def require_room_for_rows(model: nn.Module, kept: int, batch_size: int, rows: str, device: torch.device) -> None:
-    """The same, where backward needs `kept` floats for each row of the batch."""
-    require_room_for_batch(lambda size: _FLOAT * (_weight_floats(model) + size * kept), batch_size, rows, device)
+def require_room_for_rows(
+    model: nn.Module, row_bytes: int, batch_size: int, rows: str, device: torch.device, step_bytes: int = 0
+) -> None:
+    """The same, where a step takes `step_bytes`, and `row_bytes` more for each row of the batch."""
+    fixed = _COPIES_OF_WEIGHTS * _weight_bytes(model) + step_bytes
+    require_room_for_batch(lambda size: fixed + size * row_bytes, batch_size, rows, device)
 
 
-def _weight_floats(model: nn.Module) -> int:
-    """The weights, their gradients and Adam's two averages."""
-    return 4 * sum(parameter.numel() for parameter in model.parameters())
+def _weight_bytes(model: nn.Module) -> int:
+    return _FLOAT * sum(parameter.numel() for parameter in model.parameters())
 
 
 def _halves(number: int) -> Iterator[int]:
@@ -91,6 +115,7 @@ def _sample_instead(recipe: Recipe) -> str:
 
 
 def _refusal(job: str, needed: int, left: int, device: torch.device, remedy: str) -> MemoryError:
+    why = f" without kernels ({obstacle})" if (obstacle := missing_kernels(device)) else ""
     return MemoryError(
-        f"{job} needs about {needed / 1e9:,.2f} GB on {device}, and {left / 1e9:,.2f} GB is free: {remedy}"
+        f"{job} needs about {needed / 1e9:,.2f} GB on {device}{why}, and {left / 1e9:,.2f} GB is free: {remedy}"
     )

@@ -10,8 +10,9 @@ from torch_geometric.utils import cumsum
 
 from pyg_ext.datasets.ogb import Molecules
 from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES
+from pyg_ext.nn.memory import LayerShape
 from pyg_ext.nn.molecules import MoleculeGAT, MoleculeGCN
-from pyg_ext.training.budget import require_room_for_rows
+from pyg_ext.training.budget import message_bytes, require_room_for_rows
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task
 
@@ -70,9 +71,13 @@ class GraphTask(Task):
         )
 
     def require_room(self, model: nn.Module) -> None:
-        atoms = len(self.molecules._data.x) // len(self.y)
-        kept = 2 * self.recipe.num_layers * self.recipe.hidden_channels  # each layer's input and its norm's
-        require_room_for_rows(model, atoms * kept, self.batch_size, "molecules", self.device)
+        flat, width, depth = self.molecules._data, self.recipe.hidden_channels, self.recipe.num_layers
+        atoms, bonds = len(flat.x) // len(self.y), len(flat.edge_attr) // len(self.y)
+        kept = 4 * atoms * 2 * depth * width  # in bytes: each layer's input and its norm's
+        # GCN's messages pass through a ReLU, so backward needs them as it does those of one head.
+        layer = LayerShape(width, width, self.recipe.heads if self.recipe.model == "gat" else 1, width)
+        kept += message_bytes([layer] * depth, atoms + bonds, self.device)
+        require_room_for_rows(model, kept, self.batch_size, "molecules", self.device)
 
     def losses(self, model: nn.Module) -> Iterator[Tensor]:
         train = self.split["train"]

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch_geometric.data import Data
 
 from pyg_ext.nn.links import LinkPredictor
-from pyg_ext.training.budget import require_room_for_rows
+from pyg_ext.training.budget import message_bytes, require_room_for_rows
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task, build_network
 
@@ -55,9 +55,10 @@ class LinkTask(Task):
         width = self.recipe.hidden_channels
         return LinkPredictor(self.num_nodes, width, build_network(self.recipe, width, width), self.recipe.dropout)
 
-    def require_room(self, model: nn.Module) -> None:
-        kept = 2 * self.recipe.hidden_channels  # the inputs of the MLP's two layers
-        require_room_for_rows(model, 2 * kept, self.batch_size, "links", self.train.device)  # and as many false ones
+    def require_room(self, model: Any) -> None:
+        kept = 4 * 2 * self.recipe.hidden_channels  # in bytes: the inputs of the MLP's two layers
+        messages = message_bytes(model.network.layer_shapes(), self.edge_index.size(1), device := self.train.device)
+        require_room_for_rows(model, 2 * kept, self.batch_size, "links", device, messages)  # and as many false links
 
     def losses(self, model: Any) -> Iterator[Tensor]:
         for ids in torch.randperm(self.train.size(1), device=self.train.device).split(self.batch_size):

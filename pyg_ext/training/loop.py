@@ -23,7 +23,8 @@ class Fit:
     """A finished training.
 
     Attributes:
-        model: The model in evaluation mode, with the weights of the best epoch.
+        model: The model in evaluation mode, with the weights of the best epoch. It takes the data as `fit` did, and
+            applies the recipe's `symmetrize` and `normalize_features` itself.
         best: The epoch with the best validation score; the lowest validation loss breaks ties.
         history: Every epoch.
         task: The data as it was trained on, and its metric.

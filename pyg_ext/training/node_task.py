@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from weakref import WeakSet
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.data import Data
-from torch_geometric.utils import to_undirected
 
 from pyg_ext.datasets.source import Size
-from pyg_ext.training.budget import require_room_for_graph
+from pyg_ext.training.budget import Loaded, require_room_for_graph
 from pyg_ext.training.few_labels import Smoothed, drop_nodes, inconsistency
 from pyg_ext.training.node_labels import NodeClassification, require_tensors
+from pyg_ext.training.preprocessing import already_preprocessed, normalized, symmetrized, with_preprocessing
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import build_network
 
@@ -35,10 +34,18 @@ class NodeTask(NodeClassification):
 
     def build_model(self) -> nn.Module:
         network = build_network(self.recipe, self.x.size(1), self.num_outputs)
-        return Smoothed(network, self.recipe.smoothing_hops) if self.recipe.smoothing_hops else network
+        hops = self.recipe.smoothing_hops
+        return with_preprocessing(Smoothed(network, hops) if hops else network, self.recipe)
+
+    def adopt(self, model: nn.Module) -> None:
+        with_preprocessing(model, self.recipe)
 
     def logits(self, model: nn.Module) -> Tensor:
-        return model(self.x, *self.graph)
+        return self._output(model, self.x)
+
+    def _output(self, model: nn.Module, x: Tensor) -> Tensor:
+        with already_preprocessed():
+            return model(x, *self.graph)
 
     def losses(self, model: nn.Module) -> Iterator[Tensor]:
         yield self._loss(model)
@@ -46,17 +53,17 @@ class NodeTask(NodeClassification):
 
     def _loss(self, model: nn.Module) -> Tensor:
         recipe = self.recipe
-        passes = [model(drop_nodes(self.x, recipe.node_dropout), *self.graph) for _ in range(recipe.passes)]
+        passes = [self._output(model, drop_nodes(self.x, recipe.node_dropout)) for _ in range(recipe.passes)]
         loss = torch.stack([self.train.loss(logits) for logits in passes]).mean()
         return loss + recipe.consistency * inconsistency(passes, recipe.temperature) if recipe.consistency else loss
 
     def require_room(self, model: nn.Module) -> None:
         edges = self.graph[0]
-        new_edges = 0 if edges.untyped_storage() in _known_edges else edges.size(-1)
-        size = Size(len(self.x), new_edges, self.x.size(1), self.num_outputs)
-        if self.x.is_sparse:  # Then only the first layer's weights grow with the width.
-            size = size._replace(features=min(size.features, self.recipe.hidden_channels))
-        require_room_for_graph(self.recipe, size, self.x.device, loaded=True)
+        size = Size(len(self.x), edges.size(-1), self.x.size(1), self.num_outputs)
+        entries = self.x.values().numel() if self.x.is_sparse else None
+        require_room_for_graph(
+            self.recipe, size, self.x.device, Loaded(entries, edges.untyped_storage() in _known_edges)
+        )
 
 
 def model_graph(data: Data, recipe: Recipe) -> list[Tensor]:
@@ -65,7 +72,7 @@ def model_graph(data: Data, recipe: Recipe) -> list[Tensor]:
     if recipe.model == "gcn" and data.edge_weight is not None:
         weight = data.edge_weight.detach().to(torch.get_default_dtype())
     if recipe.symmetrize:
-        edge_index, weight = to_undirected(edge_index, weight, reduce="mean")
+        edge_index, weight = symmetrized(edge_index, weight)
     return [edge_index] if weight is None else [edge_index, weight]
 
 
@@ -77,11 +84,4 @@ def model_features(x: Tensor, normalize: bool) -> Tensor:
         x = x.to_sparse_coo().coalesce()
     if not (x.values() if x.is_sparse else x).isfinite().all():
         raise ValueError("data.x holds NaN or infinite values")
-    if not normalize:
-        return x
-    if not x.is_sparse:
-        return F.normalize(x, p=1, dim=1)
-    x, rows = x.clone(), x.indices()[0]
-    totals = torch.zeros(len(x), device=x.device).index_add_(0, rows, x.values().abs())
-    x.values().div_(totals.masked_fill_(totals == 0, 1)[rows])
-    return x
+    return normalized(x) if normalize else x

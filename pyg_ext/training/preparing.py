@@ -31,5 +31,5 @@ def prepare(source: Source, recipe: Recipe, device: torch.device) -> Data | Mapp
         return datasets.map_graph(source, recipe.symmetrize)
     if source.load is None:
         raise ValueError(f"{source.name} can't be loaded whole: give the recipe a fanout")
-    require_room_for_graph(recipe, source.size, device, loaded=False)
+    require_room_for_graph(recipe, source.size, device)
     return source.load()

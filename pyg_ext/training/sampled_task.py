@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch_geometric.data import Data
@@ -16,12 +15,14 @@ from pyg_ext.datasets.mapped import MappedGraph
 from pyg_ext.datasets.source import MASKS
 from pyg_ext.loader.arrays import as_tensor
 from pyg_ext.loader.batches import select
+from pyg_ext.nn import GAT, GCN
 from pyg_ext.training import budget, ranks
 from pyg_ext.training.blocks import Block, Neighborhoods, OnBlocks
 from pyg_ext.training.devices import seeded
 from pyg_ext.training.few_labels import drop_nodes
 from pyg_ext.training.node_labels import NodeClassification, require_tensors
 from pyg_ext.training.node_task import model_features, model_graph
+from pyg_ext.training.preprocessing import normalized, with_preprocessing
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import build_network
 
@@ -50,13 +51,21 @@ class SampledTask(NodeClassification):
         self._batch_size = recipe.batch_size_for(len(self.train.nodes))
 
     def build_model(self) -> nn.Module:
-        return build_network(self.recipe, self.x.size(1), self.num_outputs)
+        return with_preprocessing(build_network(self.recipe, self.x.size(1), self.num_outputs), self.recipe)
+
+    def adopt(self, model: nn.Module) -> None:
+        if not isinstance(model, GCN if self.recipe.model == "gcn" else GAT) or len(model.convs) != len(self.fanout):
+            needed = f"a pyg_ext.nn.{self.recipe.model.upper()} of {len(self.fanout)} layers"
+            raise ValueError(f"Sampled training with this recipe needs {needed}, got {model}")
+        with_preprocessing(model, self.recipe)
 
     def require_room(self, model: nn.Module) -> None:
         def step_bytes(batch_size: int) -> int:
             with seeded(0, self.device):
                 seeds = self.train.nodes[torch.randperm(len(self.train.nodes))[:batch_size]]
-                return budget.sampled_bytes(model, self.graph.draw(seeds, self.fanout)[1], self.x.is_sparse)
+                return budget.sampled_bytes(
+                    model, self.graph.draw(seeds, self.fanout)[1], self.x.is_sparse, self.device
+                )
 
         budget.require_room_for_batch(step_bytes, self._batch_size, "nodes", self.device)
 
@@ -124,7 +133,7 @@ class SampledTask(NodeClassification):
 
     def _features(self, nodes: Tensor) -> Tensor:
         x = self._rows(self.x, nodes).to(torch.get_default_dtype())
-        return F.normalize(x, p=1, dim=1) if self._disk and self.recipe.normalize_features else x
+        return normalized(x) if self._disk and self.recipe.normalize_features else x
 
     def _rows(self, matrix: Tensor, nodes: Tensor) -> Tensor:
         return select("x", matrix, nodes, 0).to(self.device)

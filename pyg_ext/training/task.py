@@ -43,6 +43,9 @@ class Task(ABC):
     def require_room(self, model: nn.Module) -> None:  # noqa: B027 (a task need not estimate its steps)
         """Raise `MemoryError` if a step can't fit. `model` is on the meta device."""
 
+    def adopt(self, model: nn.Module) -> None:  # noqa: B027 (most tasks need nothing of a model)
+        """Ready a model that `build_model` did not make, or raise `ValueError` if the task can't train it."""
+
     def clipped_together(self, model: nn.Module) -> Iterable[Iterable[Tensor]]:
         """The groups of parameters whose gradient norms `Recipe.clip_norm` limits, each on its own."""
         return [model.parameters()]
@@ -51,6 +54,7 @@ class Task(ABC):
 def build_network(recipe: Recipe, in_channels: int, out_channels: int) -> GCN | GAT:
     """The recipe's stack of graph layers."""
     shared = ("dropout", "input_dropout", "batch_norm", "residual")
-    network, options = (GCN, shared) if recipe.model == "gcn" else (GAT, shared + ATTENTION_FIELDS)
     shape = in_channels, recipe.hidden_channels, recipe.num_layers, out_channels
-    return network(*shape, **{name: getattr(recipe, name) for name in options if getattr(recipe, name)})
+    if recipe.model == "gcn":
+        return GCN(*shape, **{name: getattr(recipe, name) for name in shared})
+    return GAT(*shape, act="elu", **{name: getattr(recipe, name) for name in shared + ATTENTION_FIELDS})

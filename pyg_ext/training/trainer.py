@@ -31,12 +31,26 @@ class Trainer:
     def __init__(self, data: Any, recipe: Recipe, device: str | torch.device = "cpu") -> None:
         self.recipe, self.device = recipe, resolve_device(device)
         self.task = task_for(data, recipe, self.device)
-        self.model = self.task.build_model().to(self.device)
-        self.optimizer = _adam(self.model, recipe)
+        self._model = self.task.build_model().to(self.device)
+        self.optimizer = _adam(self._model, recipe)
         self.history: list[Epoch] = []
         self.best: Epoch | None = None
         self.best_weights: dict[str, Tensor] = {}
         self._lowest_loss, self._last_gain = math.inf, 0
+
+    @property
+    def model(self) -> nn.Module:
+        """Before the first epoch, another may take its place. It gets a new optimiser if it has other parameters."""
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if set(model.parameters()) != set(self._model.parameters()):
+            if self.history:
+                raise ValueError("The trainer's history and best weights are another model's: make a new Trainer")
+            self.task.adopt(model)
+            self.optimizer = _adam(model.to(self.device), self.recipe)
+        self._model = model
 
     @property
     def finished(self) -> bool:
@@ -62,6 +76,7 @@ class Trainer:
 
     @torch.enable_grad()
     def _train(self) -> float:
+        self._require_optimized()
         self.model.train()
         total, steps = torch.zeros((), device=self.device), 0
         for loss in self.task.losses(self.model):
@@ -75,6 +90,13 @@ class Trainer:
         if not steps:
             raise ValueError("The training split gave no batch to learn from")
         return ranks.mean(total.item() / steps)
+
+    def _require_optimized(self) -> None:
+        """A layer that was swapped in later would never learn."""
+        optimized = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and parameter not in optimized:
+                raise ValueError(f"trainer.optimizer lacks the model's {name}: add it there, or freeze it")
 
     def _record(self, epoch: Epoch) -> bool:
         """Add an epoch to the history, and say whether it is the best so far."""

@@ -1,11 +1,14 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from pyg_ext.nn import memory
+from pyg_ext import backend
+from pyg_ext.nn import GAT, GCN, memory
+from pyg_ext.training.devices import peak_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's limits and peaks")
 CPU = torch.device("cpu")
@@ -27,10 +30,10 @@ def rise(model, nodes, edges):
 for kind, options in [
     (GCN, {}),
     (GCN, {"batch_norm": True, "residual": True, "input_dropout": 0.1}),
-    (GAT, {"heads": 3, "recompute": False}),
-    (GAT, {"heads": 3, "recompute": False, "batch_norm": True}),
-    (GAT, {"heads": 3, "recompute": True}),
-    (GAT, {"heads": 3, "recompute": True, "batch_norm": True}),
+    (GAT, {"act": "elu", "heads": 3, "recompute": False}),
+    (GAT, {"act": "elu", "heads": 3, "recompute": False, "batch_norm": True}),
+    (GAT, {"act": "elu", "heads": 3, "recompute": True}),
+    (GAT, {"act": "elu", "heads": 3, "recompute": True, "batch_norm": True}),
 ]:
     model = kind(47, 150, 4, 7, 0.5, **options)
     rise(model, 10_000, 20_000)  # compiles
@@ -44,13 +47,40 @@ def test_step_bytes_is_what_a_step_takes(monkeypatch, pytestconfig):
     assert [float(ratio) for ratio in done.stdout.split()] == pytest.approx([1] * 6, abs=0.07), done.stderr
 
 
-def test_a_containers_limit_counts_but_its_cached_files_do_not(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "_CONTROL_GROUP", tmp_path)
-    (tmp_path / "memory.stat").write_text("anon 300\nfile 650\nshmem 50\n")
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert memory.available_bytes(CPU) == 650
-    (tmp_path / "memory.max").write_text("max\n")
+@pytest.mark.parametrize("route", ["messages", "reference"])
+@pytest.mark.parametrize("options", [None, {"heads": 3}, {"heads": 30}, {"heads": 3, "recompute": True}], ids=str)
+def test_without_kernels_step_bytes_counts_the_messages(route, options):
+    model = GCN(47, 150, 3, 7, 0.5) if options is None else GAT(47, 150, 3, 7, 0.5, act="elu", **options)
+    x, edge_index = torch.randn(1000, 47), torch.randint(1000, (2, 20_000))
+    with backend(route):
+        measured = peak_bytes(lambda: model(x, edge_index).square().sum().backward(), CPU)
+        assert model.step_bytes(1000, 20_000) == pytest.approx(measured, rel=0.15)
+
+
+V1 = "4:cpu,memory:{}\n0::/\n", "cgroup cgroup rw,cpu,memory", "memory.limit_in_bytes", str(2**63 - 4096), "total_"
+V2 = "0::{}\n", "cgroup2 cgroup2 rw", "memory.max", "max", ""
+
+
+@pytest.mark.parametrize("version", [V1, V2], ids=["v1", "v2"])
+@pytest.mark.parametrize(
+    ("own", "root", "limited"),
+    [("/", "/", ""), ("/docker/a", "/docker/a", ""), ("/slurm/job/step/task", "/", "slurm/job"), ("/a/b", "/", "a/b")],
+    ids=["container", "container in the host's namespace", "slurm", "own group"],
+)
+def test_a_control_groups_limit_counts_but_its_cached_files_do_not(monkeypatch, tmp_path, version, own, root, limited):
+    line, system, limit_file, unlimited, prefix = version
+    monkeypatch.setattr(memory, "_PROCESS", tmp_path)
     assert memory.available_bytes(CPU) > 10**6
+    top, below = tmp_path / "groups", Path(own).relative_to(root)
+    (tmp_path / "cgroup").write_text(line.format(own))
+    (tmp_path / "mountinfo").write_text(f"1 0 0:1 / / rw - ext4  rw\n2 1 0:2 {root} {top} rw shared:9 - {system}\n")
+    (top / below).mkdir(parents=True)
+    for group in (below, *below.parents):
+        (top / group / limit_file).write_text(f"{unlimited}\n")
+    assert memory.available_bytes(CPU) > 10**6
+    (top / limited / limit_file).write_text("1000\n")
+    (top / limited / "memory.stat").write_text(f"{'total_rss' if prefix else 'anon'} 300\nfile 650\n{prefix}shmem 50\n")
+    assert memory.available_bytes(CPU) == 650
 
 
 def test_a_limit_on_the_process_counts():

@@ -1,13 +1,15 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch_geometric.nn
 
 from pyg_ext import backend
-from pyg_ext.nn import GAT, GCN, models
+from pyg_ext.nn import GCN, models
 from tests.support import assert_agree, random_edges, with_gradients
 
+GAT = partial(models.GAT, act="elu")
 NUM_NODES, FEATURES = 30, 40
 EDGES = random_edges(NUM_NODES, 150)
 
@@ -45,6 +47,21 @@ def test_each_dropout_acts_in_training_only(model, option):
     x = torch.randn(NUM_NODES, FEATURES)
     assert not torch.allclose(dropping(x, EDGES), plain(x, EDGES), atol=0.01)
     assert_agree(dropping.eval()(x, EDGES), plain(x, EDGES))
+
+
+@pytest.mark.parametrize("act", ["relu", "elu"])
+def test_gat_runs_the_activation_that_it_is_told(act):
+    ours, stock = GAT(FEATURES, 7, 3, 7, act=act), torch_geometric.nn.GAT(FEATURES, 7, 3, 7, act=act)
+    ours.load_state_dict(stock.state_dict())
+    x, names = torch.randn(NUM_NODES, FEATURES), dict(stock.named_parameters())
+    actual = with_gradients(ours(x, EDGES), map(ours.get_parameter, names))
+    assert_agree(actual, with_gradients(stock(x, EDGES), stock.parameters()))
+
+
+@pytest.mark.parametrize("options", [{}, {"act": "tanh"}])
+def test_gat_guesses_no_activation(options):
+    with pytest.raises(ValueError, match=r"act='elu'.*act='relu'.*PyG"):
+        models.GAT(32, 16, 2, 7, **options)
 
 
 def test_reset_parameters_draws_every_layer_again():

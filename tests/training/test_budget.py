@@ -81,3 +81,30 @@ def test_the_batch_size_that_is_offered_fits(leave, model):
     with pytest.raises(MemoryError, match="A batch of 1,024 nodes") as refusal:
         run_experiment("graph", data, recipe, [0])
     assert measured(int(re.search(r"--batch-size (\d+)", str(refusal.value))[1])) < 4e6 < measured(1024)
+
+
+@pytest.mark.parametrize("name", ["nodes", "sampled nodes", "ogbg-molesol", "ogbl-ddi"])
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+def test_without_kernels_the_messages_count_and_the_refusal_says_why(name, model, tmp_path, monkeypatch, leave):
+    if name.startswith("ogb"):
+        write_ogb(tmp_path, name)
+        data, recipe = load(name, tmp_path), replace(recipe_for(name, model), hidden_channels=16)
+    else:
+        data, recipe = synthetic_graph(500, 50_000), Recipe(model, fanout=None if name == "nodes" else (-1, -1))
+    leave({"ogbg-molesol": 200_000, "ogbl-ddi": 250_000}.get(name, 6_000_000))
+    Trainer(data, recipe)
+    monkeypatch.setattr("pyg_ext.nn.memory.kernel_obstacle", lambda data: "the card is too old")
+    with pytest.raises(MemoryError, match=r"without kernels \(the card is too old\)"):
+        Trainer(data, recipe)
+
+
+@pytest.mark.parametrize("fanout", [None, (2, 2)])
+def test_every_copy_of_an_embedding_for_each_node_is_counted(leave, fanout):
+    data, recipe = synthetic_graph(20_000, 100), Recipe(residual=True, fanout=fanout, batch_size=fanout and 8)
+    data.x = torch.sparse_coo_tensor(torch.arange(20_000).expand(2, -1), torch.ones(20_000), check_invariants=True)
+    weights = 2 * 20_000 * 64 * 4
+    leave(5 * weights)  # Themselves, their gradients, Adam's two averages and the best epoch's.
+    with pytest.raises(MemoryError):
+        Trainer(data, recipe)
+    leave(9 * weights)
+    Trainer(data, recipe)

@@ -191,6 +191,11 @@ def test_the_published_score_is_the_recipes_own_or_else_the_papers(key, score):
     assert set(PUBLISHED) <= set(RECIPES)
 
 
+def test_arxivs_tuned_recipe_has_its_sources_dropout():
+    recipe = recipe_for("ogbn-arxiv", "gcn", "tuned")
+    assert (recipe.input_dropout, recipe.dropout) == (0.15, 0.5)
+
+
 @pytest.mark.slow
 def test_the_tuned_recipe_beats_the_papers_on_citeseer():
     root = os.environ.get("PYG_EXT_DATA")
