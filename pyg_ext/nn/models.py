@@ -72,12 +72,13 @@ class _LayerStack(nn.Module):
         fused, shapes = not missing_kernels(device), self.layer_shapes()
         recompute = fused if self.recompute is None else self.recompute
         floats = 3 * sum(parameter.numel() for parameter in parameters)
-        structure = graph_bytes(num_nodes, num_edges)
+        structure, transposed = graph_bytes(num_nodes, num_edges), 0
         if entries is not None:
             shapes[0] = shapes[0]._replace(inputs=0)
-            floats += entries * (self.input_dropout > 0) + 2 * self.convs[0].get_parameter("lin.weight").numel()
+            floats += entries * (self.input_dropout > 0)
+            transposed = self.convs[0].get_parameter("lin.weight").numel()  # a copy, while few activations are alive
             structure += graph_bytes(num_nodes, entries)
-        floats += num_nodes * self._floats_per_node(shapes, fused and device.type == "cpu", recompute)
+        floats += max(num_nodes * self._floats_per_node(shapes, fused and device.type == "cpu", recompute), transposed)
         if not fused:
             floats += (num_edges + num_nodes) * message_floats_per_edge(shapes, recompute)
             structure = 0

@@ -39,8 +39,9 @@ def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device, loaded: L
     fused = not missing_kernels(device)
     step = network.step_bytes(size.nodes, 0 if cached and fused else size.edges, device, entries=entries)
     # Further passes share the structure and Adam's state.
-    shared = network.step_bytes(0, 0, device, entries=entries)
-    further_passes = (recipe.passes - 1) * (network.step_bytes(size.nodes, 0, device, entries=entries) - shared)
+    further_passes = (recipe.passes - 1) * (
+        network.step_bytes(size.nodes, 0, device, entries=entries) - network.step_bytes(0, 0, device, entries=entries)
+    )
     kept_weights = 2 * _weight_bytes(network)  # A step's estimate has neither the weights nor the best epoch's.
     libraries = _KERNELS_AND_BUFFERS if device.type == "cpu" and "numba" not in sys.modules else 0
     return step + further_passes + kept_weights + libraries
