@@ -19,8 +19,9 @@ def run(*arguments, status=0):
 
 def unpack_old_runs(folder):
     """See tests/training/test_old_runs.py."""
-    with tarfile.open(Path(__file__).parent / "training" / "runs_v1.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for path in (Path(__file__).parent / "training").glob("runs_v1*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(folder, filter="data")
 
 
 @contextmanager
