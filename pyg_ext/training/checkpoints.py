@@ -25,7 +25,7 @@ SECONDS_BETWEEN_SAVES = 5.0
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
     """Straight to the disk, with no copy in memory."""
-    with writing(path) as file, config.patch("save.compute_crc32", True):
+    with writing(path) as file, config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
         try:
             torch.save(content, file)
         except RuntimeError as error:

@@ -16,6 +16,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from pyg_ext.datasets.own_graph import read_graph
 from pyg_ext.training import fit, own_graph
+from pyg_ext.training.checkpoints import load_tensors
 from tests.commands import run
 
 EXAMPLE = Path(__file__).parents[2] / "datasets" / "example"
@@ -187,7 +188,9 @@ def test_stored_runs_on_columns_that_are_now_left_out_or_refused():
 
 def test_a_run_that_holds_objects_is_not_loaded():
     run(*TRAIN, "--epochs", "2")
-    torch.save({**torch.load("run/graph.pt", weights_only=True), "note": Path("x")}, "run/graph.pt")
+    with Path("run/graph.pt").open("rb") as file:
+        state = load_tensors(file)
+    torch.save({**state, "note": Path("x")}, "run/graph.pt")
     assert "graph.pt is damaged, or is not the file" in run("predict", "run", status=1).stderr
 
 
