@@ -69,3 +69,10 @@ def torch_threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def largest_allocation(work):
+    """The most bytes that one of torch's operations allocates on the CPU during `work()`."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    return max(event.self_cpu_memory_usage for event in profile.events())

@@ -71,6 +71,23 @@ def test_data_loader_workers(method):
         assert max(loader) < 1e-5
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_is_the_first_to_load_the_kernels():
+    program = """
+        import os, signal, torch
+        torch.set_num_threads(2)
+        x, edge_index = torch.ones(900, 16), torch.randint(900, (2, 10_000))  # too few for torch's own threads
+        torch.ones(10**6).sum()  # starts the pool
+        if not os.fork():
+            signal.alarm(120)
+            from pyg_ext import ops
+            print(int(ops.aggregate(x, edge_index).numpy().sum()), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert output_of(start(program)) == "160000\n"
+
+
 def test_ten_thousand_fresh_graphs_leave_memory_flat():
     x, edge_index = torch.randn(300, 7, requires_grad=True), random_edges(300, 1000)
 

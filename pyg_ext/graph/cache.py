@@ -1,14 +1,18 @@
-"""Remembers what was derived from an index tensor, for as long as its memory lives and its contents stand."""
+"""Remembers what was derived from an index tensor, while its memory lives and its contents stand."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, UntypedStorage
 
 Derived = TypeVar("Derived")
 
-# Slices of one long-lived tensor share its storage, and must not pile up.
+# Enough for the relations of a heterogeneous graph, but a list of small graphs must not pile up.
+MAX_STORAGES = 512
+# Nor must the slices of one long-lived tensor, which share its storage.
 MAX_ENTRIES_PER_STORAGE = 16
 
 
@@ -25,8 +29,11 @@ class _Entry(NamedTuple):
     value: Any
 
 
-# Keyed by storage, because a view such as `adjacency.indices()` is a new tensor each time.
-_entries: "weakref.WeakKeyDictionary[Any, dict[Hashable, _Entry]]" = weakref.WeakKeyDictionary()
+# Keyed by storage, because a view such as `adjacency.indices()` is a new tensor each time. A key's callback is the
+# dictionary's own `pop`: that of a `WeakKeyDictionary` is Python code, in which a Ctrl-C would be swallowed.
+_entries: OrderedDict[weakref.ref[UntypedStorage], dict[Hashable, _Entry]] = OrderedDict()
+# A CUDA graph reads these whenever it is replayed, so they are never evicted.
+_captured: dict[weakref.ref[UntypedStorage], dict[int, _Entry]] = {}
 
 
 def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], witness: Witness) -> Derived:
@@ -34,12 +41,18 @@ def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], witnes
 
     The result must not refer to the memory of `index`, or neither would ever be freed.
     """
-    entries = _entries.setdefault(index.untyped_storage(), {})
+    storage = index.untyped_storage()
+    # What is taken out and put back becomes the most recently used.
+    entries = _entries[weakref.ref(storage, _entries.pop)] = _entries.pop(weakref.ref(storage), {})
+    if len(_entries) > MAX_STORAGES:
+        _entries.popitem(last=False)
     key = (recipe, index.storage_offset(), index.shape, index.stride(), index.dtype)
-    entry = entries.pop(key, None)  # and back in below, as the most recently used
+    entry = entries.pop(key, None)
     if entry is None or not witness.unchanged(index, entry.fingerprint):
         entry = _Entry(witness.fingerprint(index), build())
     entries[key] = entry
     for oldest in list(entries)[:-MAX_ENTRIES_PER_STORAGE]:
         entries.pop(oldest, None)
+    if index.is_cuda and torch.cuda.is_current_stream_capturing():
+        _captured.setdefault(weakref.ref(storage, _captured.pop), {})[id(entry)] = entry
     return entry.value

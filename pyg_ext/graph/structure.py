@@ -4,6 +4,7 @@ An edge's *id* is its column in `edge_index`. Where self loops are asked for, th
 node `i`'s new loop has the id `E + i`. Per-edge arrays are indexed by id, so their length never depends on the data.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,9 +21,16 @@ class EdgeList(NamedTuple):
     num_targets: int
     num_edge_ids: int
     ptr: Tensor | None = None  # offsets of the targets, if the edges are known to be in that order
+    in_id_order: bool = False  # whether `ids` is known to count from 0 to the last id
+
+    def in_list_order(self, by_id: Tensor) -> Tensor:
+        """The inverse of `by_id`."""
+        return by_id if self.in_id_order else by_id.index_select(0, self.ids)
 
     def by_id(self, listed: Tensor) -> Tensor:
         """Moves per-edge values from this list's order to their ids, with zeros for ids that are left out."""
+        if self.in_id_order:
+            return listed
         return listed.new_zeros(self.num_edge_ids, *listed.shape[1:]).index_copy(0, self.ids, listed)
 
 
@@ -55,6 +63,7 @@ class Graph:
     by_target: Csr
     by_source: Csr | None  # None for segments
     num_edge_ids: int
+    facts: dict[Hashable, Any] = field(default_factory=dict)  # what follows from the structure alone, such as degrees
 
     def listed(self) -> EdgeList:
         rows = self.by_target

@@ -25,15 +25,12 @@ _LOW_32_BITS = 2**32 - 1
 def aggregate(edges: EdgeList, message: Message, bias: Tensor | None = None) -> Tensor:
     sent = message.x.index_select(0, edges.source)
     if message.edge_attr is not None:
-        sent = (sent + message.edge_attr.index_select(0, edges.ids)).relu()
-    for factor, index in (
-        (message.weight, edges.ids),
-        (message.neighbor_scale, edges.source),
-        (message.row_scale, edges.target),
-    ):
-        if factor is not None:
-            sent = sent * factor.index_select(0, index).unsqueeze(1)
-    total = _sum_by_target(edges, sent)
+        sent = (sent + edges.in_list_order(message.edge_attr)).relu()
+    weight = None if message.weight is None else edges.in_list_order(message.weight)
+    for scale, end in ((message.neighbor_scale, edges.source), (message.row_scale, edges.target)):
+        if scale is not None:
+            weight = scale.index_select(0, end) if weight is None else weight * scale.index_select(0, end)
+    total = _sum_by_target(edges, sent if weight is None else sent * weight.unsqueeze(1))
     return total if bias is None else total + bias
 
 
@@ -135,7 +132,7 @@ def _edge_scores(edges: EdgeList, score: Score, sent: Tensor) -> Tensor:
     target = score.target.index_select(0, edges.target)
     joined = score.factor * (source * target).sum(-1) if score.form == Form.DOT else source + target
     if score.edge is not None:
-        joined = joined + score.edge.index_select(0, edges.ids)
+        joined = joined + edges.in_list_order(score.edge)
     if score.form == Form.DOT:
         return joined
     bent = leaky_relu(joined, score.factor)

@@ -59,7 +59,7 @@ class AttentionLayer(Layer):
             if adjacency.is_matrix or self.res is not None:
                 adjacency.check_targets(target, -2)
             obstacle = "flow='target_to_source' is used on a bipartite graph"
-        fuses = self._fuses(obstacle)
+        fuses = self._fuses(source, obstacle)
         edge_attr = self._edge_features(adjacency, edge_attr) if self.lin_edge is not None or not fuses else None
 
         out, weights = self._attend_each(source, target, x is not source, adjacency, edge_attr, fuses, with_weights)
@@ -156,7 +156,7 @@ class AttentionLayer(Layer):
     def _pass_messages(self, h: Pair, adjacency: Adjacency, edge_attr: OptTensor) -> tuple[Tensor, Tensor]:
         listed = adjacency.listed()
         edge_index = adjacency.as_edge_index(listed)
-        edge_attr = None if edge_attr is None else edge_attr.index_select(0, listed.ids)
+        edge_attr = None if edge_attr is None else listed.in_list_order(edge_attr)
         size = (adjacency.edges.num_sources, adjacency.edges.num_targets if h[1] is None else h[1].size(0))
         alpha = self._edge_weights(h, edge_index, edge_attr, size)
         value = self._value(h[0])

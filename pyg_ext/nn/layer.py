@@ -8,7 +8,7 @@ from torch_geometric.inspector import Inspector
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
 from pyg_ext.nn.linear import is_watched
-from pyg_ext.ops.routing import current_route, give_way, is_exporting
+from pyg_ext.ops.routing import current_route, give_way, is_exporting, reason_for_stock
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 _DRIVERS = ("propagate", "edge_updater")  # PyG replaces these on each class with generated code
@@ -47,11 +47,11 @@ class Layer(MessagePassing):
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError("pyg_ext's layers don't support torch.jit.script; use torch.compile or torch.export")
 
-    def _fuses(self, obstacle: str | None = None) -> bool:
-        """Whether this call takes the fused route. `obstacle` is what the caller knows against it."""
+    def _fuses(self, x: Tensor, obstacle: str | None = None) -> bool:
+        """Whether this call on `x` takes the fused route. `obstacle` is what the caller knows against it."""
         if current_route() == "messages":
             return False
-        obstacle = obstacle or self._need_for_messages()
+        obstacle = obstacle or self._need_for_messages() or reason_for_stock(x)
         if obstacle is not None:
             give_way(obstacle)
         return obstacle is None
@@ -126,5 +126,5 @@ def cast_for_kernel(x: Tensor, result: torch.dtype) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """Half precision becomes float32, in which messages are summed."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+    """Half precision becomes float32, in which messages are summed. Without kernels it stays, as it does in PyG."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) and not reason_for_stock(x) else x

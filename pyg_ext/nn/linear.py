@@ -39,6 +39,10 @@ def movable_weight(module: Any, x: Tensor) -> Tensor | None:
     return weight
 
 
+def is_learning(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
+
+
 def is_watched(module: Module) -> bool:
     """Whether somebody would notice if `module` were not called."""
     return bool(

@@ -95,7 +95,7 @@ class _BondConv(Layer):
 
     def forward(self, x: Tensor, edge_index: Tensor, bonds: Tensor, weight: Tensor) -> Tensor:
         x, bonds = project(self.lin, x), linear(bonds, self.bond_embeddings.t())
-        if self._fuses():
+        if self._fuses(x):
             return ops.aggregate(x, edge_index, weight, bonds)
         return self.propagate(edge_index, x=x, bonds=bonds, weight=weight)
 

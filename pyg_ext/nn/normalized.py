@@ -10,12 +10,13 @@ from torch_geometric.typing import Adj, OptTensor
 from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency, DenseBatch
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
-from pyg_ext.nn.linear import movable_weight, project
+from pyg_ext.nn.linear import is_learning, movable_weight, project
 from pyg_ext.nn.summing import SummingLayer
 from pyg_ext.ops.aggregation import checked_edge_weight
 from pyg_ext.ops.loops import existing_loop_weights
 from pyg_ext.ops.normalization import degree_power
 from pyg_ext.ops.projection import linear
+from pyg_ext.ops.routing import reason_for_stock
 
 
 class NormalizedLayer(SummingLayer):
@@ -57,9 +58,11 @@ class NormalizedLayer(SummingLayer):
             target_scale = degree_power(edges, -0.5 if norm == "sym" else -1, like, weight)
             source_scale = target_scale if norm == "sym" else None
 
-        fuses = self._fuses(self._obstacle_to_summing(x, adjacency))
+        fuses = self._fuses(x, self._obstacle_to_summing(x, adjacency))
         matrix = movable_weight(lin, x) if fuses and dtype == x.dtype and x.layout == torch.strided else None
-        if matrix is not None and matrix.size(1) < matrix.size(0) and lin.bias is None:
+        widens = matrix is not None and matrix.size(1) < matrix.size(0) and lin.bias is None
+        # Summing first lets the gradient of a node without edges reach the weight, and that gradient may be NaN.
+        if matrix is not None and widens and (loop_fill is not None or not is_learning(matrix)):
             return linear(self._sum(edges, Message(x, weight, source_scale, target_scale), dtype), matrix, bias)
 
         h = x if lin is None else project(lin, x)
@@ -67,11 +70,13 @@ class NormalizedLayer(SummingLayer):
         message = Message(h, weight, source_scale, target_scale)
         if fuses:
             return self._sum(edges, message, dtype, bias)
-        out = self._propagate_normalized(adjacency, message, edge_weight)
+        out = self._propagate_normalized(adjacency, message, edge_weight, dtype)
         out = out if bias is None else out + bias
         return cast(out, dtype) if dtype.is_floating_point else out
 
-    def _propagate_normalized(self, adjacency: Adjacency, message: Message, edge_weight: OptTensor) -> Tensor:
+    def _propagate_normalized(
+        self, adjacency: Adjacency, message: Message, edge_weight: OptTensor, dtype: torch.dtype
+    ) -> Tensor:
         x, weight, source_scale, target_scale, _ = message
         x = as_dense(x)
         adjacency.edges.check_device(x)
@@ -85,7 +90,9 @@ class NormalizedLayer(SummingLayer):
         if source_scale is not None:
             normalized = normalized * source_scale.index_select(0, listed.source)
         if weight is not None:
-            normalized = normalized * weight.index_select(0, listed.ids)
+            normalized = normalized * listed.in_list_order(weight)
+        if dtype.is_floating_point and reason_for_stock(x):
+            normalized = cast(normalized, dtype)  # PyG's messages are no wider than its result
         if adjacency.is_matrix:
             return self.propagate(adjacency.as_matrix(listed, normalized), x=x.to(normalized.dtype), edge_weight=None)
         return self.propagate(adjacency.as_edge_index(listed), x=x, edge_weight=normalized)

@@ -10,7 +10,7 @@ from torch_geometric.typing import Adj, Size
 from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
-from pyg_ext.nn.linear import movable_weight, project
+from pyg_ext.nn.linear import is_learning, movable_weight, plain_weight, project
 from pyg_ext.nn.summing import SummingLayer, by_node
 from pyg_ext.ops.aggregation import checked_edge_weight
 from pyg_ext.ops.extremes import extremes
@@ -19,6 +19,7 @@ from pyg_ext.ops.projection import linear
 from pyg_ext.ops.rooted import is_large, rooted_sum, suits_rooted_sum
 from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.tiny import reads_few_rows
 
 _SIGNS = {MaxAggregation: 1, MinAggregation: -1}
 
@@ -52,23 +53,32 @@ class RootedLayer(SummingLayer):
         given = adjacency.values if uses_values else weights.get("edge_weight")
         weight = None if given is None else checked_edge_weight(given, edges.index)
         dtype = promoted(source.dtype, given)
+        if dtype != source.dtype:
+            _check_weight_dtype(lin, source, dtype, "edge_index" if uses_values else "edge_weight")
 
         sign = _SIGNS.get(type(self._modules.get("aggr_module")))
+        obstacle = self._obstacle_to_summing(source, adjacency)
         if sign and (adjacency.is_matrix or weight is not None or not source.is_cpu):
-            fuses = self._fuses("only a CPU has kernels for maxima and minima, over an 'edge_index' without weights")
-        else:
-            fuses = self._fuses(self._obstacle_to_summing(source, adjacency))
-        matrix = movable_weight(lin, source) if fuses and not sign and dtype == source.dtype else None
+            obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index' without weights"
+        fuses = self._fuses(source, obstacle)
+        gathers = fuses and reads_few_rows(edges, source)
+        fuses = fuses and not (sign and gathers)
+        matrix = movable_weight(lin, source) if fuses and not (sign or gathers) and dtype == source.dtype else None
         message = Message(source, weight)
-        if matrix is not None and own is source and is_large(source):
-            root_weight = root if isinstance(root, Tensor) else _weight_without_bias(root, source)
-            if root_weight is not None and suits_rooted_sum(message, matrix, root_weight):
+        if matrix is not None:
+            root_weight = _root_weight(root, source) if own is source else None
+            # Projected first, all of `source` is kept for the weight's gradient, even rows that no edge reads and that
+            # may hold NaN. That is harmless only where the root term reads them too.
+            root_reads = root_weight is not None and (root is root_weight or is_learning(root_weight))
+            may_reorder = root_reads or not is_learning(matrix)
+            in_place = may_reorder and is_large(source)
+            if in_place and root_weight is not None and suits_rooted_sum(message, matrix, root_weight):
                 scale = degree_power(edges, -1, source) if self._averages() else None
                 return rooted_sum(edges, message._replace(row_scale=scale), matrix, lin.bias, root_weight)
-        if matrix is not None and not isinstance(root, Tensor):
-            own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
-            out = self._projected_sum(edges, message, matrix, lin.bias)
-            return out if own is None else _add_into(out, own)
+            if not isinstance(root, Tensor):
+                own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+                out = self._projected_sum(edges, message, matrix, lin.bias, may_reorder)
+                return out if own is None else _add_into(out, own)
 
         if not fuses:
             out = self._propagate_pair(x, adjacency, dtype, weights)
@@ -81,10 +91,13 @@ class RootedLayer(SummingLayer):
         out = project(lin, out)
         return out if own is None else out + project(root, own)
 
-    def _projected_sum(self, edges: Edges, message: Message, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        """Sums on the narrower side of the projection."""
+    def _projected_sum(
+        self, edges: Edges, message: Message, matrix: Tensor, bias: Tensor | None, may_reorder: bool
+    ) -> Tensor:
+        """With `may_reorder`, sums on the narrower side of the projection."""
         x = message.x
-        if x.layout != torch.strided or (matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets):
+        narrows = matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
+        if x.layout != torch.strided or (may_reorder and narrows):
             return self._sum(edges, Message(linear(x, matrix), message.weight), x.dtype, bias)
         return linear(self._sum(edges, message, x.dtype), matrix, bias)
 
@@ -111,9 +124,19 @@ class RootedLayer(SummingLayer):
         return cast(out, dtype) if is_plain_sum else out
 
 
-def _weight_without_bias(module: Any, x: Tensor) -> Tensor | None:
-    weight = movable_weight(module, x)
-    return weight if weight is not None and module.bias is None else None
+def _root_weight(root: Any, x: Tensor) -> Tensor | None:
+    """The root's factor, or its matrix if it has no bias."""
+    if isinstance(root, Tensor):
+        return root
+    weight = movable_weight(root, x)
+    return weight if weight is not None and root.bias is None else None
+
+
+def _check_weight_dtype(lin: Any, x: Tensor, summed: torch.dtype, name: str) -> None:
+    """The weights have made the sum wider than `x`. If `lin` takes only the dtype of `x`, they are to blame."""
+    matrix, is_autocast = plain_weight(lin), torch._C._is_any_autocast_enabled() and summed != torch.float64
+    if matrix is not None and matrix.dtype == x.dtype and not is_autocast:
+        raise ValueError(f"'{name}' is {summed}, but the layer is {x.dtype}; pass {name}.to({x.dtype})")
 
 
 def _add_into(fresh: Tensor, other: Tensor) -> Tensor:

@@ -32,10 +32,10 @@ class SummingLayer(Layer):
     def _sum(self, edges: Edges, message: Message, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
         """The fused sum or mean of `message.x [..., N, F]`, plus `bias`, as `dtype`."""
         x, weight, source_scale, target_scale, _ = message
-        x = cast_for_kernel(as_dense(x), dtype)
+        x = as_dense(x)
         if is_tiny(edges, x, is_normalized=target_scale is not None):
-            message = Message(x, weight, source_scale, target_scale)
-            return cast(tiny_sum(edges, message, self._averages(), bias), dtype)
+            return tiny_sum(edges, Message(x, weight, source_scale, target_scale), self._averages(), bias, dtype)
+        x = cast_for_kernel(x, dtype)
         if self._averages():
             share = degree_power(edges, -1, x)
             target_scale = share if target_scale is None else target_scale * share

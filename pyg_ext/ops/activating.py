@@ -13,6 +13,7 @@ from pyg_ext.kernels.interface import Activate, Activation, Dropout, Kernels, No
 from pyg_ext.ops.dropping import draw_seed
 from pyg_ext.ops.operation import Operation, Tensors, spelled_out, suits_kernels
 from pyg_ext.ops.routing import kernels_for
+from pyg_ext.ops.saving import check_saved, signature_of
 
 
 def normalize_and_activate(
@@ -110,14 +111,15 @@ class _FromOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, step: Activate, kernels: Kernels) -> Tensor:
         output = kernels.activate(x, step)
-        ctx.call = step, kernels
+        ctx.call, ctx.signature = (step, kernels), signature_of([output])
         ctx.save_for_backward(output)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensors:
         (step, kernels), (output,) = ctx.call, ctx.saved_tensors
-        if suits_kernels([grad]):
+        check_saved([output], ctx.signature)
+        if suits_kernels([grad, output]):
             grad = spelled_out([grad])[0].contiguous()
             kernels.activate_backward_in_place(output, step, grad)
             return grad, None, None

@@ -15,6 +15,7 @@ from pyg_ext.ops.facts import remember
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.tiny import reads_few_rows, tiny_sum
 
 
 def aggregate(
@@ -47,6 +48,8 @@ def aggregate(
         edge_weight = checked_edge_weight(edge_weight, edge_index)
     if edge_attr is not None:
         check_tensor(edge_attr, "edge_attr", x, edges=edge_index.size(1), features=x.size(1))
+    if reads_few_rows(edges, x):
+        return tiny_sum(edges, Message(x, edge_weight, edge_attr=edge_attr), reduce == "mean", None, x.dtype)
     target_scale = inverse_counts(edges, x) if reduce == "mean" else None
     return sum_messages(edges, Message(x, edge_weight, None, target_scale, edge_attr))
 

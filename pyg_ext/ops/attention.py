@@ -85,7 +85,8 @@ class _Attention(Operation):
     def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
         value, score, bias, dropout = self._unpack(inputs)
         output, weights = reference.attention(edges, score, value, bias, dropout)
-        return (output, edges.by_id(weights)) if self.with_weights else (output,)
+        # A copy, because users write into outputs and backward needs the weights.
+        return (output, edges.by_id(weights.clone())) if self.with_weights else (output,)
 
     def forward(
         self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any

@@ -14,16 +14,20 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import shapes
+from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops import routing
+from pyg_ext.ops.saving import Signature, check_saved, signature_of
 from pyg_ext.ops.structures import Edges, Groups, Offsets, Padded, Structure
 
 OPERATIONS: dict[str, Any] = {}
 _STRUCTURES: dict[str, Any] = {kind.__name__: kind for kind in (Edges, Groups, Offsets, Padded)}
 _NO_SIZE = -1  # stands for None in a list of sizes
 _CALL = "str operation, float[] options, str structure, Tensor? index, SymInt[] sizes, Tensor?[] inputs"
+_GRADIENTS = "bool[] needed, Tensor[] grads, Tensor[] saved, str saved_kinds, SymInt[] saved_sizes"
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait for the device, and keep tensors in the cache
 
-torch.library.define("pyg_ext::forward", f"({_CALL}, bool for_backward) -> (Tensor[], Tensor[])")
-torch.library.define("pyg_ext::backward", f"({_CALL}, bool[] needed, Tensor[] grads, Tensor[] saved) -> Tensor[]")
+torch.library.define("pyg_ext::forward", f"({_CALL}, bool for_backward) -> (Tensor[], Tensor[])", tags=_TAGS)
+torch.library.define("pyg_ext::backward", f"({_CALL}, {_GRADIENTS}) -> Tensor[]", tags=_TAGS)
 
 
 def run_compiled(
@@ -46,6 +50,14 @@ def _rebuild(name: str, options: list[float], kind: str, index: Tensor | None, s
     return operation, _STRUCTURES[kind](index, *(None if size == _NO_SIZE else size for size in sizes))
 
 
+def _graph(structure: Structure | None, kernels: Kernels) -> Graph | None:
+    if structure is None:
+        return None
+    # Inductor rewrites its buffers without raising their versions. Given a new alias, the cache compares contents.
+    structure.index = structure.index.data
+    return structure.graph(kernels)
+
+
 def _packed(outputs: Sequence[Tensor], saved: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
     """A list of results can't hold None, so an empty boolean tensor stands for it."""
     return list(outputs), [outputs[0].new_empty(0, dtype=torch.bool) if x is None else x for x in saved]
@@ -55,7 +67,7 @@ def _packed(outputs: Sequence[Tensor], saved: Sequence[Tensor | None]) -> tuple[
 def _forward(*call: Any) -> tuple[list[Tensor], list[Tensor]]:
     (operation, structure), (inputs, for_backward) = _rebuild(*call[:5]), call[5:]
     kernels = routing.load_kernels(inputs[0].device.type)
-    return _packed(*operation.forward(kernels, structure and structure.graph(kernels), for_backward, *inputs))
+    return _packed(*operation.forward(kernels, _graph(structure, kernels), for_backward, *inputs))
 
 
 @torch.library.register_fake("pyg_ext::forward")
@@ -70,10 +82,12 @@ def _forward_shapes(*call: Any) -> tuple[list[Tensor], list[Tensor]]:
 
 @torch.library.impl("pyg_ext::backward", ("cpu", "cuda"))
 def _backward(*call: Any) -> list[Tensor]:
-    (operation, structure), (inputs, needed, grads, saved) = _rebuild(*call[:5]), call[5:]
+    inputs, needed, grads, saved, *signature = call[5:]
+    check_saved([call[3], *inputs, *saved], Signature(*signature))
+    operation, structure = _rebuild(*call[:5])
     kernels = routing.load_kernels(inputs[0].device.type)
     saved = [None if x.dtype == torch.bool else x for x in saved]
-    found = operation.backward(kernels, structure and structure.graph(kernels), needed, grads, saved, *inputs)
+    found = operation.backward(kernels, _graph(structure, kernels), needed, grads, saved, *inputs)
     found = [grad.to(x.dtype).contiguous() for grad, x, need in zip(found, inputs, needed, strict=True) if need]
     return [grad.clone() if grad.storage_offset() else grad for grad in found]  # Inductor relies on alignment
 
@@ -88,15 +102,17 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
         outputs, saved = torch.ops.pyg_ext.forward(*call, inputs, True)
-        ctx.call, ctx.num_inputs = call, len(inputs)
-        ctx.save_for_backward(*inputs, *saved)
+        name, options, kind, index, sizes = call
+        ctx.call, ctx.num_inputs = (name, options, kind, sizes), len(inputs)
+        ctx.signature = signature_of([index, *inputs, *saved])
+        ctx.save_for_backward(index, *inputs, *saved)  # backward looks the graph up again, so an edit must raise
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        (index, *tensors), needed, (*names, sizes) = ctx.saved_tensors, ctx.needs_input_grad[1:], ctx.call
         inputs, saved = tensors[: ctx.num_inputs], tensors[ctx.num_inputs :]
-        found = iter(torch.ops.pyg_ext.backward(*ctx.call, inputs, needed, grads, saved))
+        found = iter(torch.ops.pyg_ext.backward(*names, index, sizes, inputs, needed, grads, saved, *ctx.signature))
         return None, *[next(found) if need else None for need in needed]
 
 

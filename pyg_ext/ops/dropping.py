@@ -20,6 +20,13 @@ _MIN_VALUES = 4096  # below this, torch's lower overhead wins on a CPU
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.dropout`, repeatable from torch's seed. A sparse tensor stays sparse."""
+    if torch.jit.is_scripting():
+        return torch.nn.functional.dropout(input, p, training, inplace)
+    return _dropout(input, p, training, inplace)
+
+
+@torch.jit.unused
+def _dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     if isinstance(input, torch.fx.Proxy):  # `to_hetero` traces the model, and this call must stay one step
         return torch.overrides.handle_torch_function(dropout, (input,), input, p, training=training, inplace=inplace)
     check_probability(p, "p")

@@ -1,19 +1,15 @@
 """Tensors that follow from a graph's structure alone, kept for as long as the cached graph is."""
 
-import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from pyg_ext.graph import Graph
 from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
 
 Fact = TypeVar("Fact")
-
-_facts: "weakref.WeakKeyDictionary[Graph, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
 
 
 def remember(edges: Edges, like: Tensor, name: Hashable, work_out: Callable[[], Fact]) -> Fact:
@@ -23,7 +19,7 @@ def remember(edges: Edges, like: Tensor, name: Hashable, work_out: Callable[[], 
     if kernels is None:
         edges.check_if_readable()
         return work_out()
-    known = _facts.setdefault(edges.graph(kernels), {})
+    known = edges.graph(kernels).facts
     key = (name, like.dtype, torch.is_inference_mode_enabled())  # backward can't keep an inference tensor
     if key not in known:
         known[key] = work_out()

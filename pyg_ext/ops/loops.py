@@ -14,9 +14,8 @@ def existing_loop_weights(edges: Edges, weight: Tensor, default: float) -> Tenso
     """For each node, the weight of its last loop in the input, or `default` if it has none."""
     edges.check_device(weight)
     defaults = weight.new_full((edges.num_targets,), default)
-    kernels = kernels_for(weight)
-    if kernels is not None and edges.graph(kernels).by_target.num_entries == edges.num_edge_ids:
-        return defaults  # no edge was left out
+    if _has_no_loops(edges, weight):
+        return defaults
     chosen = remember(edges, weight, "last loops", lambda: _last_loops(edges))
     found = torch.cat([weight, defaults]).index_select(0, chosen)
     if not (weight.requires_grad and torch.is_grad_enabled()):
@@ -25,6 +24,12 @@ def existing_loop_weights(edges: Edges, weight: Tensor, default: float) -> Tenso
     source, target = (end.long() for end in edges.ends())
     is_earlier = (source == target) & (chosen[source] != torch.arange(source.size(0), device=source.device))
     return found.index_add(0, source, torch.where(is_earlier, weight - weight.detach(), 0))
+
+
+def _has_no_loops(edges: Edges, like: Tensor) -> bool:
+    """Whether the input is known to have none."""
+    kernels = kernels_for(like) if like.is_floating_point() else None
+    return kernels is not None and edges.graph(kernels).by_target.num_entries == edges.num_edge_ids
 
 
 def _last_loops(edges: Edges) -> Tensor:
@@ -49,6 +54,10 @@ def with_loop_features(edges: Edges, features: Tensor, fill: float | Tensor | st
         loops = fill.to(features).expand(shape)
     else:
         loops = features.new_full(shape, 1 if fill is None else fill)
+    if not _has_no_loops(edges, features):
+        # PyG drops the input's loops before it projects the features, so a NaN there must reach no gradient.
+        is_loop = edges.index[0] == edges.index[1]
+        features = features.masked_fill(is_loop.view(-1, *[1] * (features.dim() - 1)), 0)
     return torch.cat([features, loops])
 
 

@@ -11,6 +11,7 @@ from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.compiling import OPERATIONS, run_compiled
 from pyg_ext.ops.routing import PLAIN_TYPES, is_fused, is_transformed, kernels_for
+from pyg_ext.ops.saving import check_saved, signature_of
 from pyg_ext.ops.structures import Structure
 
 Tensors = Sequence[Tensor | None]
@@ -98,11 +99,11 @@ def spelled_out(tensors: Tensors) -> tuple[Any, ...]:
     return tuple([x.clone() if x is not None and (x._is_zerotensor() or x.is_neg()) else x for x in tensors])
 
 
-def suits_kernels(grads: Tensors) -> bool:
-    """Whether a kernel can serve this backward pass. It can be neither differentiated nor batched."""
+def suits_kernels(tensors: Tensors) -> bool:
+    """Whether a kernel can serve a backward pass that reads `tensors`. It can be neither differentiated nor batched."""
     if torch.is_grad_enabled() or is_transformed():
         return False
-    return all(grad is None or (type(grad) in PLAIN_TYPES and torch._C._has_storage(grad)) for grad in grads)
+    return all(x is None or (type(x) in PLAIN_TYPES and torch._C._has_storage(x)) for x in tensors)
 
 
 class _Fused(torch.autograd.Function):
@@ -113,7 +114,9 @@ class _Fused(torch.autograd.Function):
         ctx.call = operation, kernels, graph, len(inputs)
         ctx.blanks = {at: (inputs[at].shape, inputs[at].dtype) for at in unread if inputs[at] is not None}
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[None if at in unread else x for at, x in enumerate(inputs)], *saved)
+        kept = *[None if at in unread else x for at, x in enumerate(inputs)], *saved
+        ctx.signature = signature_of(kept)
+        ctx.save_for_backward(*kept)
         return outputs
 
     @staticmethod
@@ -122,13 +125,14 @@ class _Fused(torch.autograd.Function):
         operation, kernels, graph, num_inputs = ctx.call
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.call  # as torch frees the saved tensors, or each loss that a user keeps would keep its graph
-        inputs, saved = tensors[:num_inputs], tensors[num_inputs:]
+        check_saved(tensors, ctx.signature)
+        tensors = spelled_out(tensors)
+        inputs, saved = list(tensors[:num_inputs]), tensors[num_inputs:]
         given = [grad for grad in grads if grad is not None]
         if not given:
             return (None,) * (3 + num_inputs)
         grads = tuple([grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads])
-        if not suits_kernels(grads):
-            inputs = list(inputs)
+        if not suits_kernels((*grads, *tensors)):
             for at, (shape, dtype) in ctx.blanks.items():
                 inputs[at] = torch.zeros(shape, dtype=dtype, device=given[0].device, requires_grad=needed[at])
             return None, None, None, *_reference_backward(operation, graph, needed, grads, inputs)

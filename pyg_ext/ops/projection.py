@@ -12,7 +12,7 @@ from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import kernel_obstacle, load_kernels
+from pyg_ext.ops.routing import kernel_obstacle, load_kernels, reason_for_stock
 from pyg_ext.ops.sparse import entries
 from pyg_ext.ops.structures import Edges
 
@@ -24,6 +24,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.layout != torch.strided:
         if x.dim() != 2 or x.dense_dim():  # its entries are not single values with a row and a column
             return linear(x.to_dense(), weight, bias)
+        if reason_for_stock(x):
+            return torch.nn.functional.linear(x, weight, bias)
         index, values = entries(x)
         edges = Edges(index, x.size(1), x.size(0), source_row=1)
         return sum_messages(edges, Message(weight.t(), values), bias)
@@ -54,6 +56,9 @@ class _Linear(Operation):
     ) -> tuple[tuple[Tensor, ...], Tensors]:
         x, weight, bias = inputs
         return (kernels.matmul(x, weight.t(), bias),), ()
+
+    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
+        return *(at for at in (0, 1) if not needed[1 - at]), 2  # each factor serves only the other's gradient
 
     def backward(
         self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any

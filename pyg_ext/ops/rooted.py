@@ -67,6 +67,9 @@ class _RootedSum(Operation):
         _project_in_place(kernels, out, matrix.t(), bias, x, root.t())
         return (out,), ()
 
+    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
+        return (4,) if needed[3] or needed[5] else (0, 4)
+
     def backward(
         self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
     ) -> Tensors:

@@ -2,14 +2,10 @@
 
 import functools
 import importlib
-import importlib.util
-import os
-import shutil
-import sysconfig
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Literal, cast, get_args
 
 import torch
@@ -17,11 +13,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from pyg_ext.kernels.interface import Kernels
+from pyg_ext.ops import admission
 
 Route = Literal["auto", "messages", "reference", "fused"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_gpu_obstacles: dict[int, str | None] = {}
+_verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
+_warned: set[str] = set()
 
 
 class _Choice(threading.local):
@@ -88,28 +86,30 @@ def kernel_obstacle(data: Tensor) -> str | None:
         return f"the kernels take plain tensors, not a {type(data).__name__}"
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
-    if data.is_cuda:
-        return _gpu_obstacle(data.get_device())
-    return None if data.is_cpu else f"the kernels need a CPU or CUDA, and the data is on {data.device}"
+    return reason_for_stock(data)
+
+
+def reason_for_stock(data: Tensor) -> str | None:
+    """Why `data` has no kernels, in the cases where a layer then takes PyG's own route."""
+    if _choice.route in ("messages", "reference"):
+        return None  # nobody asks for kernels, so nothing is tested and nobody is warned
+    if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+        # Selective checkpointing replays torch's operations, our allocations too, and would miss what fills them.
+        return "a dispatch mode, such as selective checkpointing, must see every operation"
+    return device_obstacle(data.device, data.dtype if data.dtype in _FLOATS else torch.float32)
 
 
 @torch.compiler.assume_constant_result
-def _gpu_obstacle(gpu: int) -> str | None:
-    if gpu not in _gpu_obstacles:
-        _gpu_obstacles[gpu] = _inspect_gpu(gpu)
-    return _gpu_obstacles[gpu]
-
-
-def _inspect_gpu(gpu: int) -> str | None:
-    if torch.version.hip or torch.cuda.get_device_capability(gpu) < (8, 0):
-        return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
-    triton = importlib.util.find_spec("triton") and importlib.import_module("triton")
-    if not triton or tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-        return "the GPU kernels need Triton 3.6 or later"
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if not compiler or not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
-        return "Triton needs a C compiler and Python's headers to build its launchers"
-    return None
+def device_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
+    """Why the kernels can't serve `dtype` on `device`, if so. Under `auto`, each reason is also a warning, once."""
+    key = device, dtype
+    if key not in _verdicts:
+        _verdicts[key] = admission.inspect_device(device, dtype)
+    obstacle = _verdicts[key]
+    if obstacle and obstacle not in _warned and _choice.route == "auto" and device.type != "meta":
+        _warned.add(obstacle)
+        warnings.warn(f"pyg_ext runs PyG's own code, at its speed and memory: {obstacle}", stacklevel=2)
+    return obstacle
 
 
 def is_exporting() -> bool:

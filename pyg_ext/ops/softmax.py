@@ -13,6 +13,7 @@ from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.operation import Operation, Tensors
 from pyg_ext.ops.segmenting import segments
+from pyg_ext.ops.structures import Groups, OccupiedGroups
 
 
 def segment_softmax(
@@ -78,7 +79,8 @@ def _checked_dim(src: Tensor, dim: int) -> int:
 
 def _softmax(src: Tensor, index: Tensor | None, ptr: Tensor | None, count: int | None, dim: int, log: bool) -> Tensor:
     dim = _checked_dim(src, dim)
-    structure = segments(src, index, ptr, count, dim)
+    kind = Groups if torch.compiler.is_compiling() else OccupiedGroups  # a compiler plans for `count` segments
+    structure = segments(src, index, ptr, count, dim, kind=kind)
     if dim == 0 and src.dim() == 2:
         return _Softmax(log)(structure, src)[0]
     leading = src.movedim(dim, 0)
@@ -91,7 +93,7 @@ class _Softmax(Operation):
     log: bool
 
     def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return (edges.by_id(reference.segment_softmax(edges, inputs[0].index_select(0, edges.ids), self.log)),)
+        return (edges.by_id(reference.segment_softmax(edges, edges.in_list_order(inputs[0]), self.log)),)
 
     def forward(
         self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any

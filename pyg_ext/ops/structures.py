@@ -22,6 +22,8 @@ from pyg_ext.graph import (
 from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.routing import is_transformed
 
+_MAX_SEGMENTS_PER_ELEMENT = 8
+
 
 class Structure(ABC):
     """Lives for one call of a layer or op, so the indices are looked at once however many kernels run."""
@@ -109,10 +111,10 @@ class Edges(Structure):
     def num_rows(self) -> int:
         return self.num_targets
 
-    def check_sources(self, x: Tensor) -> None:
+    def check_sources(self, x: Tensor, dim: int = 0) -> None:
         """A module that a user put in a layer may return anything."""
-        if x.size(0) != self.num_sources:
-            raise ValueError(f"Got features for {x.size(0)} nodes, but the graph has {self.num_sources} sources")
+        if x.size(dim) != self.num_sources:
+            raise ValueError(f"Got features for {x.size(dim)} nodes, but the graph has {self.num_sources} sources")
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """The sources and targets of the input's edges."""
@@ -129,7 +131,7 @@ class Edges(Structure):
         source, target = (end.long() for end in self.ends())
         if self.num_loops is None:
             ids = torch.arange(source.size(0), device=source.device)
-            return EdgeList(source, target, ids, self.num_targets, self.num_edge_ids)
+            return EdgeList(source, target, ids, self.num_targets, self.num_edge_ids, in_id_order=True)
         kept = (source != target).nonzero().squeeze(1)
         loops = torch.arange(self.num_loops, device=source.device)
         return EdgeList(
@@ -174,7 +176,18 @@ class Groups(Structure):
 
     def _list(self) -> EdgeList:
         position = torch.arange(self.num_edge_ids, device=self.index.device)
-        return EdgeList(position, self.index.long(), position, self.num_rows, self.num_edge_ids)
+        return EdgeList(position, self.index.long(), position, self.num_rows, self.num_edge_ids, in_id_order=True)
+
+
+class OccupiedGroups(Groups):
+    """For an operation with no result by segment. Where nearly all segments are empty, its graph leaves those out."""
+
+    def _build(self, kernels: Kernels) -> Graph:
+        count = self.num_rows
+        if count <= _MAX_SEGMENTS_PER_ELEMENT * self.num_edge_ids:
+            return Graph(kernels.group(self.index, count), None, self.num_edge_ids)
+        occupied, index = self.index.unique(return_inverse=True)
+        return Graph(kernels.group(index, occupied.size(0)), None, self.num_edge_ids)
 
 
 class Offsets(Structure):
@@ -210,7 +223,7 @@ class Offsets(Structure):
         target = torch.repeat_interleave(ptr.diff(), output_size=self.num_edge_ids)
         # Reductions by offsets have no rule for torch.func.
         offsets = None if is_transformed() else ptr
-        return EdgeList(position, target, position, self.num_rows, self.num_edge_ids, offsets)
+        return EdgeList(position, target, position, self.num_rows, self.num_edge_ids, offsets, in_id_order=True)
 
 
 class Padded(Structure):

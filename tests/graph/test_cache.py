@@ -1,6 +1,7 @@
 """The graph is built once, is never stale, and dies with its tensor."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_ext import ops
-from pyg_ext.graph.cache import MAX_ENTRIES_PER_STORAGE
+from pyg_ext.graph.cache import MAX_ENTRIES_PER_STORAGE, MAX_STORAGES
 from pyg_ext.ops.routing import load_kernels
 from pyg_ext.ops.structures import Edges, Groups
 from tests.support import assert_agree, graphs, random_edges
@@ -106,6 +107,27 @@ def test_slices_of_one_tensor_do_not_pile_up():
     edge_index = random_edges(10, 100)
     graphs = [weakref.ref(graph_of(edge_index[:, start : start + 5])) for start in range(50)]
     assert sum(graph() is not None for graph in graphs) == MAX_ENTRIES_PER_STORAGE
+
+
+def test_a_list_of_graphs_does_not_pile_up_and_one_that_is_in_use_stays():
+    main, others = random_edges(10, 30), [torch.randint(10, (2, 5)) for _ in range(2 * MAX_STORAGES)]
+    kept, graphs = graph_of(main), []
+    for edge_index in others:
+        graphs.append(weakref.ref(graph_of(edge_index)))
+        assert graph_of(main) is kept
+    assert sum(graph() is not None for graph in graphs) == MAX_STORAGES - 1
+
+
+def test_no_python_runs_when_a_graph_dies():
+    """Python swallows a KeyboardInterrupt that lands in a finalizer."""
+    edge_index, events = random_edges(10, 30), []
+    ops.aggregate(torch.ones(10, 7), edge_index, reduce="mean")
+    graph = weakref.ref(graph_of(edge_index))
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    del edge_index
+    sys.setprofile(None)
+    assert graph() is None
+    assert "call" not in events
 
 
 @pytest.mark.parametrize("value", [-1, 4, 2**32])

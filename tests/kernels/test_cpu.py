@@ -10,7 +10,7 @@ import torch
 from pyg_ext import ops
 from pyg_ext.kernels import cpu
 from pyg_ext.kernels.cpu import products, threads
-from pyg_ext.kernels.interface import Form
+from pyg_ext.kernels.interface import Form, Message
 from tests.kernels.test_parity import check_aggregate, check_attention, edges_of
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients
 
@@ -47,6 +47,22 @@ def test_column_sums(shape):
     x = torch.randn(shape)
     with torch_threads(3):
         assert_agree(cpu.column_sums(x), x.double().sum(0))
+
+
+def test_a_kernel_refuses_memory_that_it_would_misread():
+    rows, x, freed = (
+        edges_of((random_edges(9, 30), 9, 9), False, CPU).graph(cpu).by_target,
+        torch.ones(9, 7),
+        torch.ones(30),
+    )
+    freed.untyped_storage().resize_(0)
+    for weight, cause in [
+        (torch.ones(30).half(), "float16"),
+        (torch.ones(30, device="meta"), "meta"),
+        (freed, "freed"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            cpu.aggregate(rows, Message(x, weight))
 
 
 def attend_on_a_large_graph():

@@ -11,6 +11,8 @@ import torch
 import pyg_ext
 from pyg_ext import nn, ops
 from pyg_ext.kernels.interface import Form
+from pyg_ext.kernels.selftest import SelfTest
+from pyg_ext.ops.routing import load_kernels
 from tests.kernels.test_cuda_kernels import ALL, NONE, check_everything, poisoned_memory
 from tests.kernels.test_parity import check_attention
 from tests.support import assert_agree, random_edges, with_gradients
@@ -101,6 +103,27 @@ def test_a_step_can_be_captured_on_another_stream(layer):
     x.detach().normal_()
     graph.replay()
     assert_agree(captured, run())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_self_test_passes(dtype):
+    SelfTest(load_kernels("cuda"), torch.device("cuda"), dtype).check_graph_kernels()
+
+
+def test_compiled_layers_on_edges_that_the_program_chooses(layer):
+    x, edge_index = inputs(300)
+    layer.eval()
+
+    def model(x, scores):
+        for row in scores:
+            x = layer(x, edge_index[:, row.topk(200).indices])[:, :16]
+        return x
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, mode="reduce-overhead")
+    for _ in range(4):
+        scores = torch.rand(3, edge_index.size(1), device="cuda")
+        assert_agree(with_gradients(compiled(x, scores), [x]), with_gradients(model(x, scores), [x]))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

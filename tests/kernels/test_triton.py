@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,11 +17,13 @@ import numpy as np
 import pytest
 import torch
 
+from pyg_ext import ops
+from pyg_ext.kernels import selftest
 from pyg_ext.kernels.interface import Dropout
-from pyg_ext.ops import operation, routing
+from pyg_ext.ops import admission, operation, routing
 from tests.kernels import test_cuda_kernels as corners
 from tests.kernels import test_parity as parity
-from tests.support import SMALL_SHAPE
+from tests.support import SMALL_SHAPE, assert_agree, random_edges
 
 pytestmark = [
     pytest.mark.triton,
@@ -31,6 +34,7 @@ CPU = torch.device("cpu")
 
 def use_triton_on_the_cpu(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"  # as later versions of Triton have it
     from pyg_ext.kernels import cuda
 
     routing.load_kernels = lambda device_type: cuda
@@ -104,6 +108,54 @@ def test_corner(interpreted, test):
     interpreted(test, CPU)
 
 
+@contextmanager
+def a_card(capability, cache):
+    """The self-test of a mock GPU, which runs on CPU tensors. Gives the function that returns the verdict."""
+    real = selftest.SelfTest
+    with (
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(cache)),
+        mock.patch.multiple(torch.cuda, get_device_capability=lambda _: capability, get_device_name=lambda _: "Card"),
+        mock.patch.object(selftest, "SelfTest", lambda kernels, device, dtype: real(kernels, CPU, dtype)),
+    ):
+        yield lambda dtype=torch.float32: admission.inspect_device(torch.device("cuda", 0), dtype)
+
+
+def admit_a_new_card(cache, dtype):
+    kernels = routing.load_kernels("cuda")
+    with a_card((7, 5), cache) as verdict, torch.inference_mode(), torch.autocast("cpu"):
+        assert verdict(dtype) is None
+    with mock.patch.object(kernels, "aggregate", lambda rows, message: message.x):
+        with a_card((7, 5), cache) as verdict:
+            assert verdict(dtype) is None  # is not tested again
+            assert "a sum differs from plain torch" in verdict(torch.float64)
+        with a_card((7, 0), cache) as verdict:
+            assert "a sum differs from plain torch" in verdict(dtype)
+            assert "a sum differs from plain torch" in verdict(dtype)
+    with (
+        mock.patch.object(kernels, "dropout", side_effect=RuntimeError("No C compiler")),
+        a_card((7, 5), cache) as verdict,
+    ):
+        assert "on Card (RuntimeError: No C compiler)" in verdict(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_self_test_admits_a_card_and_only_its_success_is_kept(interpreted, tmp_path, dtype):
+    interpreted(admit_a_new_card, tmp_path, dtype)
+
+
+def sum_over_a_buffer_that_is_rewritten():
+    """As Inductor does: the same tensor holds another graph, and its version stays."""
+    x, buffer = torch.randn(9, 7), torch.empty(2, 40, dtype=torch.long)
+    compiled = torch.compile(ops.aggregate, backend="aot_eager", fullgraph=True)
+    for seed in range(3):
+        buffer.numpy()[:] = random_edges(9, 40, seed=seed).numpy()
+        assert_agree(compiled(x, buffer), torch.zeros_like(x).index_add(0, buffer[1], x[buffer[0]]))
+
+
+def test_a_compiled_program_sees_a_rewritten_buffer(interpreted):
+    interpreted(sum_over_a_buffer_that_is_rewritten)
+
+
 def compile_everything(capability, dtype, shape):
     """Gives the names of the package's kernels, and the machine code of those that a call of each operation needs."""
     import triton
@@ -116,14 +168,20 @@ def compile_everything(capability, dtype, shape):
             get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
-    built = {}
+    built, launch = {}, kernels.launching.launch
 
     def compile_only(kernel, programs, warps, *arguments):
-        built[kernel.__name__] = kernel.warmup(*arguments, grid=(programs,), num_warps=warps).asm["ptx"]
+        def run(*arguments, **options):
+            compiled = kernel.run(*arguments, **options | {"warmup": True})
+            assert compiled.metadata.enable_fp_fusion
+            built[kernel.__name__] = compiled.asm["ptx"]
+
+        launch(SimpleNamespace(run=run), max(programs, 1), warps, *arguments)
 
     modules = [module for name, module in sys.modules.items() if name.startswith(f"{kernels.__name__}.")]
     for module in modules:
-        module.launch = compile_only
+        if module is not kernels.launching:
+            module.launch = compile_only
     with mock.patch.object(parity, "assert_agree"), mock.patch.multiple(kernels.pieces, MIN_LENGTH=2, MAX_LENGTH=2):
         corners.check_everything((corners.GRAPH[0].clone(), 9, 7), shape, CPU, dtype)
         kernels.dropout(torch.ones(3, dtype=dtype), Dropout(0.5, torch.tensor([1, 2])))
@@ -135,6 +193,9 @@ def compile_everything(capability, dtype, shape):
 @pytest.mark.parametrize(
     ("capability", "dtype", "shape"),
     [
+        (75, torch.float32, SMALL_SHAPE),
+        (75, torch.float16, (8, 8)),
+        (75, torch.bfloat16, (8, 8)),
         (80, torch.float32, SMALL_SHAPE),
         (80, torch.float16, (8, 8)),
         (90, torch.bfloat16, (4, 32)),

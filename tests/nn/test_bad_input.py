@@ -247,3 +247,11 @@ def test_a_bad_target_is_named_even_if_the_result_is_empty(targets, width, targe
     layer = pyg_ext.nn.GINConv(torch.nn.Identity(), aggr="mean")
     with pytest.raises(IndexError, match=f"holds {target}"):
         layer((torch.randn(4, width), torch.randn(targets, width)), torch.tensor([[0], [target]]))
+
+
+@every_route
+def test_weights_that_are_wider_than_the_layer_are_blamed():
+    with pytest.raises(ValueError, match=r"'edge_weight' is torch.float64, but the layer is torch.float32"):
+        twins("GraphConv")[0](*sample(), torch.rand(EDGES, dtype=torch.float64))
+    with pytest.raises(ValueError, match=r"'edge_index' is torch.float64, but the layer is torch.float32"):
+        twins("SAGEConv")[0](sample()[0], torch.eye(NODES, dtype=torch.float64).to_sparse_csr())

@@ -70,6 +70,11 @@ def test_dropout_masks_forward_and_backward_alike(device):
     assert 400 < dropped.count_nonzero() < 600
 
 
+def test_the_opaque_operators_stay_out_of_cuda_graphs():
+    for operator in (torch.ops.pyg_ext.forward, torch.ops.pyg_ext.backward):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
 def test_a_bad_index_is_named_when_the_program_runs(device):
     torch.compiler.reset()
     compiled = torch.compile(ops.aggregate, backend="aot_eager", fullgraph=True)

@@ -104,3 +104,9 @@ def test_bad_input():
         dropout(torch.ones(3), float("nan"))
     with pytest.raises(ValueError, match="'input' must be floating-point"):
         dropout(torch.ones(3, dtype=torch.long))
+
+
+def test_torchscript():
+    scripted, x = torch.jit.script(torch.nn.Sequential(pyg_ext.nn.Dropout(0.5))), torch.ones(1000)
+    assert scripted(x).unique().tolist() == torch.jit.script(pyg_ext.ops.dropout)(x).unique().tolist() == [0, 2]
+    assert torch.equal(scripted.eval()(x), x)

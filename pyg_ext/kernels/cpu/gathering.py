@@ -31,7 +31,7 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
     words = _row_bytes(x) // _WORD_BYTES
     out, rows, parts = (
         empty(torch.int32, len(index), words),
-        Layout(_WORDS, (1, words)),
+        Layout(_WORDS, (1, words), moves_bytes=True),
         count_parts(len(index) * words),
     )
     _gather(parts, parts, rows(x), pointer(index), len(index), _PREFETCH_BYTES // _row_bytes(x) + 1, rows(out))

@@ -71,7 +71,7 @@ def _flatten(arguments: tuple[Any, ...], names: list[Any], fields: list[Any]) ->
         if kind is list:
             layout, tensor = argument
             names.append(layout.kind.name)
-            fields.append(0 if tensor is None else tensor.data_ptr())
+            fields.append(0 if tensor is None else layout.address(tensor))
             fields += layout.sizes
         else:
             names.append(kind)

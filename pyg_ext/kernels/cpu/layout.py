@@ -32,6 +32,21 @@ class Layout:
 
     kind: Any
     sizes: tuple[int, ...] = ()
+    moves_bytes: bool = False  # whether the kernel only copies, so that any dtype will do
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        element = self.kind.vector.dtype if isinstance(self.kind, Tiles) else self.kind.dtype
+        return getattr(torch, element.name)
+
+    def address(self, tensor: Tensor) -> int:
+        """Where the kernel reads or writes. Numba checks nothing, so this is the last chance to."""
+        address = tensor.data_ptr()
+        if (tensor.dtype is not self.dtype and not self.moves_bytes) or not tensor.is_cpu:
+            raise RuntimeError(f"A CPU kernel for {self.dtype} was given {tensor.dtype} on {tensor.device}")
+        if not address and tensor.numel():
+            raise RuntimeError("A CPU kernel was given a tensor whose memory has been freed")
+        return address
 
     def __call__(self, tensor: Tensor | None) -> list[Any]:
         return [self, tensor if tensor is None or tensor.is_contiguous() else contiguous(tensor)]

@@ -21,6 +21,7 @@ _PANEL_BYTES = 256 if HAS_AVX512 else 64  # six rows of this, and the operands, 
 _ROWS_PER_BLOCK = 96
 _DEPTH_PER_BLOCK = 128
 _MAX_PREFETCHED_WIDTH = 512  # of both factors together; a wider block would push the present one out of the cache
+_MAX_THIN = 2  # a result with so few rows or columns would leave most of our panel idle
 _LEAD = 24  # how many rows ahead a product fetches
 _MIN_SUMMED = 1 << 16  # with fewer values, torch's lower overhead wins
 
@@ -50,7 +51,7 @@ def _panels(like: Tensor) -> Layout:
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     (height, depth), width, dtype = left.shape, right.size(1), left.dtype
-    if not _OWN_MATMUL:
+    if not _OWN_MATMUL or min(height, width) <= _MAX_THIN:
         out = empty(dtype, height, width)
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
     parts = count_parts(height * depth * width // 16)

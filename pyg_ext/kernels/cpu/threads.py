@@ -6,14 +6,17 @@ count, die in a forked child or abort on concurrent calls, depending on the laye
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 # Roughly the number of floats that a thread must touch to be worth waking.
 _WORK_PER_PART = 1 << 16
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 
 class _OpenMP(NamedTuple):
@@ -31,7 +34,25 @@ def _find_openmp() -> _OpenMP | None:
     return _OpenMP(library.GOMP_parallel, tuple(ctypes.cast(query, ctypes.c_void_p).value for query in queries))
 
 
-_openmp = _find_openmp()
+def _was_forked_from_threads() -> bool:
+    """Whether this process may have inherited a pool without its threads, in a fork before this module was loaded."""
+
+    def status(process: str) -> tuple[str, int, int, str]:
+        fields = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].decode().split()
+        return fields[1], int(fields[6]), int(fields[17]), fields[25]
+
+    try:
+        parent, flags, _, own_stack = status("self")
+        while flags & _FORKED_WITHOUT_EXEC:
+            parent, flags, threads, stack = status(parent)
+            if threads > 1 or stack != own_stack:  # a parent with another stack has adopted an orphan
+                return True
+    except OSError:
+        return True
+    return False
+
+
+_openmp = None if sys.platform == "linux" and _was_forked_from_threads() else _find_openmp()
 _process = os.getpid()
 
 

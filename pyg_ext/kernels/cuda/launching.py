@@ -10,7 +10,7 @@ def launch(kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
     """Runs `kernel` on the device of its first argument, a tensor, in the current stream there."""
     if programs > 0:
         with torch.cuda.device(arguments[0].get_device()):
-            kernel.run(*arguments, grid=(programs,), num_warps=warps, warmup=False)
+            kernel.run(*arguments, grid=(programs,), num_warps=warps, enable_fp_fusion=True, warmup=False)
 
 
 def dense(tensor: Tensor | None) -> Any:

@@ -1,0 +1,126 @@
+"""Compares a back end with the reference, forward and backward, on a small graph with a hub at each end.
+
+This is what admits a GPU, or a version of Triton, that the test suite has never run on.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels import reference
+from pyg_ext.kernels.interface import Dropout, Form, Kernels, Message, Score
+
+_NODES, _EDGES, _HEADS, _CHANNELS = 40, 700, 2, 8
+_HUB_EDGES = 300  # more than a GPU takes in one piece
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+class Mismatch(Exception):
+    """A kernel ran, and gave other numbers than the reference."""
+
+
+class SelfTest:
+    """Each check raises `Mismatch`, or whatever keeps a kernel from compiling or running."""
+
+    def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+        self.kernels, self.device, self.dtype = kernels, device, dtype
+        self.generator = torch.Generator().manual_seed(0)
+        self.dropout = Dropout(0.3, torch.tensor([2**31 - 1, 12345]))
+        self.dropout_there = self.dropout._replace(seed=self.dropout.seed.to(device))
+
+    def check_dropout(self) -> None:
+        """The quickest check, which shows whether kernels can be built and launched at all."""
+        x = self._random(5000)
+        found = self.kernels.dropout(x, self.dropout_there)
+        self._compare("dropout", lambda x: reference.dropout(x, self.dropout), [x], found)
+
+    def check_graph_kernels(self) -> None:
+        index = torch.randint(_NODES - 1, (2, _EDGES), generator=self.generator)  # the last node has no edge
+        index[0, :_HUB_EDGES], index[1, -_HUB_EDGES:] = 1, 2
+        ids, there = torch.arange(_EDGES), index.to(self.device)
+        graph = self.kernels.build_graph(there[0], there[1], _NODES, _NODES, None)
+        edges = EdgeList(index[0], index[1], ids, _NODES, _EDGES)
+        segments = Graph(self.kernels.group(there[1], _NODES), None, _EDGES)
+        self._check_fingerprint(there)
+        self._check_sum(graph, edges)
+        self._check_node_scores()
+        self._check_softmax(segments, edges)
+        self._check_attention(Form.ADDITIVE, graph, edges)
+        self._check_attention(Form.GATV2, graph, edges)
+        self._check_attention(Form.DOT, segments, edges._replace(source=ids))
+
+    def _check_fingerprint(self, index: Tensor) -> None:
+        known, unchanged = self.kernels.fingerprint(index), self.kernels.unchanged
+        if not (unchanged(index, known) and unchanged(index.clone(), known)) or unchanged(index.flip(1), known):
+            raise Mismatch("the checksum of an index is wrong")
+
+    def _check_sum(self, graph: Graph, edges: EdgeList) -> None:
+        x, weight, grad = self._random(_NODES, _CHANNELS), self._random(_EDGES), self._random(_NODES, _CHANNELS)
+        assert graph.by_source is not None
+        out = self.kernels.aggregate(graph.by_target, Message(x, weight))
+        grad_x = self.kernels.aggregate(graph.by_source, Message(grad, weight))
+        grads = grad_x, self.kernels.edge_gradients(graph, Message(x, weight), grad)[1]
+        self._compare(
+            "a sum", lambda *parts: reference.aggregate(edges, Message(*parts)), [x, weight], out, grad, grads
+        )
+
+    def _check_node_scores(self) -> None:
+        x, vector = self._random(_NODES, _HEADS, _CHANNELS), self._random(_HEADS, _CHANNELS)
+        (out,) = self.kernels.node_scores(x, (vector,))
+        grad = self._random(_NODES, _HEADS).to(out.dtype)
+        grads = self.kernels.node_scores_backward(x, (vector,), (grad,), None)
+        self._compare("node scores", lambda x, a: reference.node_scores(x, (a,))[0], [x, vector], out, grad, grads)
+
+    def _check_softmax(self, segments: Graph, edges: EdgeList) -> None:
+        src, grad = self._random(_EDGES, _HEADS), self._random(_EDGES, _HEADS)
+        out, stats = self.kernels.segment_softmax(segments.by_target, src, False)
+        grads = [self.kernels.segment_softmax_backward(segments.by_target, src, stats, grad, False)]
+        self._compare("softmax", partial(reference.segment_softmax, edges, log=False), [src], out, grad, grads)
+
+    def _check_attention(self, form: Form, graph: Graph, edges: EdgeList) -> None:
+        full, per_head, shared = (_NODES, _HEADS, _CHANNELS), (_NODES, _HEADS), (_EDGES, _CHANNELS)
+        shapes = {
+            Form.ADDITIVE: {"value": full, "source": per_head, "target": per_head},
+            Form.GATV2: {"value": full, "target": full, "vector": (_HEADS, _CHANNELS)},
+            Form.DOT: {"value": shared, "source": shared, "target": full},
+        }[form]
+        inputs, grad = [self._random(*shape) for shape in shapes.values()], self._random(*full)
+        here, there = (None, None) if form == Form.DOT else (self.dropout, self.dropout_there)
+
+        def score_of(parts: Sequence[Tensor]) -> Score:
+            named = dict(zip(shapes, parts, strict=True))
+            return Score(form, 0.2, named.get("source"), named["target"], None, named.get("vector"))
+
+        def expected(*parts: Tensor) -> Tensor:
+            return reference.attention(edges, score_of(parts), parts[0], None, here)[0]
+
+        call = graph, score_of(inputs), inputs[0]
+        out, unbiased, stats, _ = self.kernels.attention(*call, None, there, for_backward=True, with_weights=False)
+        assert unbiased is not None
+        found = self.kernels.attention_backward(*call, there, unbiased, stats, grad, None, None, with_edge=False)
+        self._compare(f"{form.name} attention", expected, inputs, out, grad, [getattr(found, name) for name in shapes])
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32).to(self.device, self.dtype)
+
+    def _compare(
+        self,
+        name: str,
+        formula: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        out: Tensor,
+        grad: Tensor | None = None,
+        grads: Sequence[Tensor] = (),
+    ) -> None:
+        """`grads` are the gradients of `inputs` for the output's `grad`. The formula runs on the CPU, in float64."""
+        exact = [x.cpu().double().detach().requires_grad_() for x in inputs]
+        expected = [formula(*exact)]
+        if grad is not None:
+            expected += torch.autograd.grad(expected[0], exact, grad.cpu().double())
+        for found, wanted in zip([out, *grads], expected, strict=True):
+            error = ((found.cpu() - wanted).abs().max() / wanted.abs().max()).item()
+            if not error <= _TOLERANCES[self.dtype]:  # NaN fails too
+                raise Mismatch(f"{name} differs from plain torch by {error:.2g} of its largest value")
