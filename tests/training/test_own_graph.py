@@ -186,11 +186,15 @@ def test_stored_runs_on_columns_that_are_now_left_out_or_refused():
         assert_as_expected(found, expected, ["confidence"])
 
 
+def stored_graph():
+    with Path("run/graph.pt").open("rb") as file:
+        return load_tensors(file)
+
+
 def test_a_run_that_holds_objects_is_not_loaded():
     run(*TRAIN, "--epochs", "2")
-    with Path("run/graph.pt").open("rb") as file:
-        state = load_tensors(file)
-    torch.save({**state, "note": Path("x")}, "run/graph.pt")
+    # The object comes first: after a load fails, torch warns in the next one of the sparse tensors that it had read.
+    torch.save({"note": Path("x"), **stored_graph()}, "run/graph.pt")
     assert "graph.pt is damaged, or is not the file" in run("predict", "run", status=1).stderr
 
 
@@ -207,7 +211,7 @@ def test_the_linqs_cora_files_unedited():
 
     truth = {line.split()[0]: line.split()[-1] for line in Path("cora/cora.content").read_text().splitlines()}
     assert [row["id"] for row in rows("predicted.csv")] == list(truth)
-    is_held_out = torch.load("run/graph.pt", weights_only=True)["data"]["test_mask"]
+    is_held_out = stored_graph()["data"]["test_mask"]
     predicted = [row["label"] for row in rows("predicted.csv")]
     accuracy = balanced_accuracy_score(*np.array([list(truth.values()), predicted])[:, is_held_out.numpy()])
     assert accuracy == pytest.approx(summary["test"][0])
