@@ -1,8 +1,10 @@
 """Checks what backward gets back. Hooks on saved tensors, or a write to `.data`, can put anything in its place."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -15,8 +17,13 @@ class Signature(NamedTuple):
 
 def signature_of(tensors: Sequence[Tensor | None]) -> Signature:
     given = [x for x in tensors if x is not None]
-    kinds = ";".join([f"{x.dtype} {x.layout} on {x.device}" for x in given])
+    kinds = ";".join([_kind(x.dtype, x.layout, x.device) for x in given])
     return Signature(kinds, [size for x in given for size in (x.dim(), *x.shape)])
+
+
+@functools.cache
+def _kind(dtype: torch.dtype, layout: torch.layout, device: torch.device) -> str:
+    return f"{dtype} {layout} on {device}"
 
 
 def check_saved(tensors: Sequence[Tensor | None], saved_as: Signature) -> None:
