@@ -114,9 +114,13 @@ def activate(x: Tensor, step: Activate) -> Tensor:
 
 
 def dropout_factors(dropout: Dropout, row: Tensor, column: Tensor, dtype: torch.dtype) -> Tensor:
-    """0 or `1 / (1 - p)`, from a counter-based hash in 32-bit arithmetic, so that backward needs no mask."""
-    bits = _mix(_mix(row ^ dropout.seed[0]) + dropout.seed[1] + column * HASH_COLUMN_STEP)
-    return (bits >> 8 >= dropout.threshold).to(dtype) * dropout.scale
+    """0 or `1 / (1 - p)`."""
+    return (noise(dropout.seed, row, column) >= dropout.threshold).to(dtype) * dropout.scale
+
+
+def noise(seed: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    """Whole numbers below 2**24, from a counter-based hash in 32-bit arithmetic, so that backward needs no mask."""
+    return _mix(_mix(row ^ seed[0]) + seed[1] + column * HASH_COLUMN_STEP) >> 8
 
 
 def _mix(bits: Tensor) -> Tensor:

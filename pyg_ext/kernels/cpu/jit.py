@@ -4,6 +4,7 @@ A kernel is a plain function of `part` and its arguments: integers, floats, tens
 tuples of those. It is compiled once for each combination of their types, and kept in Numba's cache on disk.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -14,7 +15,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.core.caching import NullCache, make_library_cache
+from numba.core.codegen import CodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import models, overload_method, register_jitable, register_model
 
 from pyg_ext.kernels import interface
@@ -26,6 +33,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"forceinline": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _record_types: dict[Any, type] = {}
+_LibraryCache = make_library_cache("pyg_ext")
+_libraries: dict[str, CodeLibrary] = {}
 
 
 def inline(function: Function) -> Function:
@@ -91,10 +100,7 @@ def _type_of(argument: Any) -> Any:
 
 
 def _compile(body: Callable[..., None], arguments: list[Any]) -> Any:
-    # Numba's cache numbers a function's variants without a lock, and misses edits to other files. So each variant is a
-    # function of its own, named after all that decides its code.
-    identity = repr((body.__module__, [argument.name for argument in arguments], HOST, _source_digest()))
-    name = f"{body.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
+    name = _variant_name(body.__name__, (body.__module__, [argument.name for argument in arguments]))
     bodies[name] = body, arguments
 
     def entry(frame: Any) -> None:
@@ -106,6 +112,47 @@ def _compile(body: Callable[..., None], arguments: list[Any]) -> Any:
         return compile_entry(cache=True)(entry)
     except (RuntimeError, OSError):  # no folder is writable, or the disk is full
         return compile_entry(cache=False)(entry)
+
+
+def compile_emitted(identity: object, emit: Callable[[ir.IRBuilder, ir.Value], None]) -> Callable[[bytes], None]:
+    """An entry point whose code `emit` writes, given the frame's address. The `repr` of `identity` tells it apart.
+
+    Skipping Numba's type inference makes this several times as quick as `kernel`.
+    """
+    name = _variant_name("generated", identity)
+    with global_compiler_lock:
+        if name not in _libraries:
+            _libraries[name] = _library(name, emit)
+        return _Entry(_libraries[name].get_pointer_to_function(name))
+
+
+def _library(name: str, emit: Callable[[ir.IRBuilder, ir.Value], None]) -> CodeLibrary:
+    def entry() -> None: ...
+
+    entry.__qualname__, context = name, cpu_target.target_context
+    try:
+        cache = _LibraryCache(entry)
+    except RuntimeError:  # no folder is writable
+        cache = NullCache()
+    if (library := cache.load_overload(name, context)) is None:
+        library = context.codegen().create_library(name)
+        library.enable_object_caching()
+        module = library.create_ir_module(name)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t]), name)
+        builder = ir.IRBuilder(function.append_basic_block())
+        emit(builder, function.args[0])
+        builder.ret_void()
+        library.add_ir_module(module)
+        library.finalize()
+        with contextlib.suppress(OSError):  # the disk is full
+            cache.save_overload(name, library)
+    return library
+
+
+def _variant_name(prefix: str, identity: object) -> str:
+    """Numba's cache numbers a function's variants without a lock, and misses edits to other files. So each variant is
+    a function of its own, named after all that decides its code."""
+    return f"{prefix}_{hashlib.sha256(repr((identity, HOST, _source_digest())).encode()).hexdigest()[:20]}"
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from pyg_ext.kernels.cpu.threads import count_parts
 from pyg_ext.kernels.cpu.tiles import prefetch
 
 _ROW_COST = 4  # in edges
-_PREFETCH_DISTANCE = 12  # in edges
+PREFETCH_DISTANCE = 12  # in edges
 PREFETCH_ROWS = 8
 _SMALL_GRAPH = 1 << 14  # with fewer edges, planning costs more than imbalance
 
@@ -76,7 +76,7 @@ class Rows(NamedTuple):
         return part * self.longest if self.has_bounds else self.ptr[self.of_part(part).start]
 
     def upcoming(self, entry: int) -> int:
-        return min(entry + _PREFETCH_DISTANCE, self.num_entries - 1)
+        return min(entry + PREFETCH_DISTANCE, self.num_entries - 1)
 
 
 @inline

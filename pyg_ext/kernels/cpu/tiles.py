@@ -7,7 +7,7 @@ type, so a bounded set of compiled variants serves every width.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -51,6 +51,19 @@ class Tiles(types.Type):
         self.vector = Vector(dtype, heads.step, channels.step)
         super().__init__(f"{'Shared' if shared else 'Tiles'}_{dtype}_{heads}_{channels}")
 
+    @property
+    def axes(self) -> tuple[Axis, Axis]:
+        return self.heads, self.channels
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        return self.heads.step, self.channels.step
+
+    def along(self, heads: bool, channels: bool) -> "Tiles":
+        """The same tiles of an array that may lack either axis."""
+        single = Axis.covering(1, 1)
+        return Tiles(self.vector.dtype, self.heads if heads else single, self.channels if channels else single, False)
+
 
 @register_model(Tiles)
 class _TilesModel(models.StructModel):
@@ -59,7 +72,7 @@ class _TilesModel(models.StructModel):
         super().__init__(manager, tiles, members)
 
 
-class _Access:
+class Access:
     """Where the tile at some index lies."""
 
     def __init__(self, builder: Any, tiles: Tiles, array: Any, index: list[Any]) -> None:
@@ -148,11 +161,11 @@ def _sizes(builder: Any, tiles: Tiles, array: Any) -> list[Any]:
     ]
 
 
-def _access(context: Any, builder: Any, signature: Any, values: Any) -> _Access:
+def _access(context: Any, builder: Any, signature: Any, values: Any) -> Access:
     tiles, kinds = signature.args[:2]
     several = isinstance(kinds, types.BaseTuple)
     index = zip(cgutils.unpack_tuple(builder, values[1]), kinds, strict=True) if several else [(values[1], kinds)]
-    return _Access(builder, tiles, values[0], [context.cast(builder, at, kind, types.int64) for at, kind in index])
+    return Access(builder, tiles, values[0], [context.cast(builder, at, kind, types.int64) for at, kind in index])
 
 
 @type_callable(operator.getitem)
@@ -176,6 +189,13 @@ def _store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
+def fetch_lines(builder: ir.IRBuilder, start: ir.Value, offsets: Sequence[ir.Value]) -> None:
+    read, keep_close, data = INT32(0), INT32(3), INT32(1)
+    for offset in offsets:
+        line = builder.bitcast(builder.gep(start, [offset]), cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
+
+
 @intrinsic
 def prefetch(typing: Any, tiles: Any, index: Any) -> Any:
     """Starts to fetch `tiles[index]`, which may be a pointer's element too. Any address is safe."""
@@ -185,10 +205,7 @@ def prefetch(typing: Any, tiles: Any, index: Any) -> Any:
         if isinstance(tiles, Tiles):
             access = _access(context, builder, signature, values)
             start, offsets = access.start, access.lines()
-        read, keep_close, data = INT32(0), INT32(3), INT32(1)
-        for offset in offsets:
-            line = builder.bitcast(builder.gep(start, [offset]), cgutils.voidptr_t)
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
+        fetch_lines(builder, start, offsets)
         return context.get_dummy_value()
 
     return types.none(tiles, index), emit

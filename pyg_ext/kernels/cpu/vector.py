@@ -6,7 +6,7 @@ vector of one channel goes to every channel of its head.
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -80,7 +80,7 @@ def halves(builder: Any, value: Any, groups: int) -> tuple[Any, Any]:
     return shuffle(builder, value, lower), shuffle(builder, value, upper)
 
 
-def _filled(vector: Any, number: float) -> Any:
+def filled(vector: Any, number: float) -> Any:
     return ir.Constant(vector, [ir.Constant(vector.element, number)] * vector.count)
 
 
@@ -183,35 +183,64 @@ def log(typing: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
+def exp_terms(builder: ir.IRBuilder, x: ir.Value, halves: bool = False) -> tuple[ir.Value, ir.Value]:
+    """`exp(r)` and `2**k`, whose product is `exp(x)`. `r` is so small that a Taylor polynomial serves.
+
+    With `halves`, the power counts twice, which reaches the largest and the subnormal results.
+    """
+    single = isinstance(x.type.element, ir.FloatType)
+    size, mantissa_bits, exponent_bias, degree = (32, 23, 127, 7) if single else (64, 52, 1023, 13)
+    log2_high, log2_low = (0.693359375, -2.12194440e-4) if single else (0.6931471803691238, 1.9082149292705877e-10)
+    integers, times = ir.VectorType(ir.IntType(size), x.type.count), 1 + halves
+    degree += halves * (1 if single else 3)
+
+    def multiply_add(*terms: ir.Value | float) -> ir.Value:
+        operands = (filled(x.type, term) if isinstance(term, float) else term for term in terms)
+        return call_llvm(builder, f"llvm.fmuladd.{mangled(x.type)}", x.type, *operands)
+
+    # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+    rounder = 1.5 * 2**mantissa_bits + exponent_bias
+    rounded = multiply_add(x, 1 / (times * math.log(2)), rounder)
+    k = builder.fsub(rounded, filled(x.type, rounder))
+    r = multiply_add(k, -times * log2_low, multiply_add(k, -times * log2_high, x))
+    series = 1 / math.factorial(degree)
+    for power in reversed(range(degree)):
+        series = multiply_add(series, r, 1 / math.factorial(power))
+    return series, builder.bitcast(builder.shl(builder.bitcast(rounded, integers), filled(integers, mantissa_bits)), x.type)
+
+
 @intrinsic
 def exp(typing: Any, vector: Any) -> Any:
-    """For arguments up to about 0: `2**k * exp(r)` with `|r| <= log(2) / 2`, and a Taylor polynomial for `exp(r)`."""
-    single = vector.dtype == types.float32
+    """For arguments up to about 0."""
     # Results below exp(floor) are 0, well before their products turn subnormal and slow.
-    mantissa_bits, exponent_bias, degree, floor = (23, 127, 7, -70.0) if single else (52, 1023, 13, -650.0)
-    log2_high, log2_low = (0.693359375, -2.12194440e-4) if single else (0.6931471803691238, 1.9082149292705877e-10)
+    floor = -70.0 if vector.dtype == types.float32 else -650.0
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (x,) = values
-        integers = ir.VectorType(ir.IntType(vector.dtype.bitwidth), vector.lanes)
-
-        def multiply_add(a: Any, b: Any, c: Any) -> Any:
-            operands = (_filled(x.type, v) if isinstance(v, float) else v for v in (a, b, c))
-            return call_llvm(builder, f"llvm.fmuladd.{mangled(x.type)}", x.type, *operands)
-
-        # Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
-        rounder = 1.5 * 2**mantissa_bits + exponent_bias
-        rounded = multiply_add(x, 1 / math.log(2), rounder)
-        k = builder.fsub(rounded, _filled(x.type, rounder))
-        r = multiply_add(k, -log2_low, multiply_add(k, -log2_high, x))
-        series: Any = 1 / math.factorial(degree)
-        for power in reversed(range(degree)):
-            series = multiply_add(series, r, 1 / math.factorial(power))
-        two_to_k = builder.shl(builder.bitcast(rounded, integers), _filled(integers, mantissa_bits))
-        result = builder.fmul(series, builder.bitcast(two_to_k, x.type))
-        return builder.select(builder.fcmp_ordered("<", x, _filled(x.type, floor)), _filled(x.type, 0.0), result)
+        result = builder.fmul(*exp_terms(builder, x))
+        return builder.select(builder.fcmp_ordered("<", x, filled(x.type, floor)), filled(x.type, 0.0), result)
 
     return vector(vector), emit
+
+
+def noise(builder: ir.IRBuilder, seeds: Sequence[ir.Value], row: ir.Value, first: ir.Value, offsets: ir.Value) -> ir.Value:
+    """`reference.noise` of one row, in the columns `first + offsets`."""
+    row_seed, column_seed, row, first = (builder.trunc(value, INT32) for value in (*seeds, row, first))
+
+    def constant(like: ir.Value, number: int) -> ir.Constant:
+        return filled(like.type, number) if isinstance(like.type, ir.VectorType) else INT32(number)
+
+    def mix(bits: ir.Value) -> ir.Value:
+        for shift, multiplier in zip((16, 13), HASH_MULTIPLIERS, strict=True):
+            bits = builder.xor(bits, builder.lshr(bits, constant(bits, shift)))
+            bits = builder.mul(bits, constant(bits, multiplier))
+        return builder.xor(bits, builder.lshr(bits, constant(bits, 16)))
+
+    start = builder.add(column_seed, builder.mul(first, INT32(HASH_COLUMN_STEP)))
+    start = builder.add(start, mix(builder.xor(row, row_seed)))
+    steps = builder.mul(offsets, constant(offsets, HASH_COLUMN_STEP))
+    bits = mix(builder.add(splat(builder, start, offsets.type.count), steps))
+    return builder.lshr(bits, constant(bits, 8))
 
 
 @intrinsic
@@ -222,26 +251,10 @@ def dropped(typing: Any, vector: Any, dropout: Any, row: Any, column: Any) -> An
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        *integers, scale = cgutils.unpack_tuple(builder, values[1])
-        row_seed, column_seed, threshold, row, column = (builder.trunc(v, INT32) for v in (*integers, *values[2:]))
-
-        def constant(like: Any, number: int) -> Any:
-            return _filled(like.type, number) if isinstance(like.type, ir.VectorType) else INT32(number)
-
-        def mix(bits: Any) -> Any:
-            for shift, multiplier in zip((16, 13), HASH_MULTIPLIERS, strict=True):
-                bits = builder.xor(bits, builder.lshr(bits, constant(bits, shift)))
-                bits = builder.mul(bits, constant(bits, multiplier))
-            return builder.xor(bits, builder.lshr(bits, constant(bits, 16)))
-
-        lanes = iota(vector.lanes)
-        first = builder.add(column_seed, builder.mul(column, INT32(HASH_COLUMN_STEP)))
-        first = builder.add(first, mix(builder.xor(row, row_seed)))
-        steps = builder.mul(lanes, constant(lanes, HASH_COLUMN_STEP))
-        bits = mix(builder.add(splat(builder, first, vector.lanes), steps))
-        top_bits = builder.lshr(bits, constant(bits, 8))
-        kept = builder.icmp_signed(">=", top_bits, splat(builder, threshold, vector.lanes))
+        *seeds, threshold, scale = cgutils.unpack_tuple(builder, values[1])
+        drawn = noise(builder, seeds, values[2], values[3], iota(vector.lanes))
+        kept = builder.icmp_signed(">=", drawn, splat(builder, builder.trunc(threshold, INT32), vector.lanes))
         scale = splat(builder, context.cast(builder, scale, types.float64, vector.dtype), vector.lanes)
-        return builder.fmul(values[0], builder.select(kept, scale, _filled(scale.type, 0.0)))
+        return builder.fmul(values[0], builder.select(kept, scale, filled(scale.type, 0.0)))
 
     return vector(vector, dropout, types.int64, types.int64), emit

@@ -1,0 +1,175 @@
+"""The loops around a generated body: over a thread's rows, a row's tiles, and its edges.
+
+A reduction stays in registers until its row ends. A program without a CSR takes blocks of edges as its rows. A sum to
+any other place goes to an array of each thread's own, and those are added up afterwards, so there are no atomics.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from pyg_ext.kernels.cpu.emitter import Emitter, Position
+from pyg_ext.kernels.cpu.frame import each_part
+from pyg_ext.kernels.cpu.functions import FUNCTIONS, Lanes
+from pyg_ext.kernels.cpu.rows import PREFETCH_DISTANCE, PREFETCH_ROWS
+from pyg_ext.kernels.cpu.tiles import Tiles
+from pyg_ext.kernels.cpu.vector import INT32, INT64
+from pyg_ext.kernels.program import REDUCERS, Axes, Output, Place, Step
+
+BLOCK = 64  # the edges in a row without a CSR; and the rows that share one partial sum, which keeps its rounding small
+
+
+class Variant(NamedTuple):
+    """All that decides a kernel's code."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    tile: Tiles
+    has_rows: bool
+    edge_bits: int  # of the CSR's edge ids; 0 if they are the entries' positions
+    prefetches: bool
+    num_tensors: int
+    num_columns: int
+    num_numbers: int
+
+
+class Walk(NamedTuple):
+    """The fields of a frame after its header. The tensors, columns, outputs, their lengths and the numbers follow."""
+
+    ptr: ir.Value
+    edge: ir.Value
+    bounds: ir.Value  # as in `rows.Rows`; null if the parts have equally many rows
+    parts: ir.Value
+    num_rows: ir.Value
+    num_entries: ir.Value
+    heads: ir.Value
+    channels: ir.Value
+
+
+class _Row(NamedTuple):
+    part: ir.Value
+    number: ir.Value
+    start: ir.Value
+    stop: ir.Value
+    slot: ir.Value  # where its result goes: a spare row, for the later pieces of one that is cut
+
+
+class Schedule:
+    def __init__(self, variant: Variant, builder: ir.IRBuilder, frame: ir.Value) -> None:
+        self.variant, self.builder = variant, builder
+        fields = _fields(builder, frame)
+        header, self.walk = _take(fields, 4), Walk(*_take(fields, len(Walk._fields)))
+        tensors, self.columns = _take(fields, variant.num_tensors), _take(fields, variant.num_columns)
+        self.results, self.lengths = (_take(fields, len(variant.outputs)) for _ in range(2))
+        numbers = [builder.bitcast(bits, ir.DoubleType()) for bits in _take(fields, variant.num_numbers)]
+        self.emitter = Emitter(builder, variant.steps, variant.tile, self.walk[-2:], tensors, numbers)
+
+        # Outputs that take the same loops over tiles share one sweep of a row's edges.
+        sweeps: dict[Axes, list[int]] = {}
+        for number, output in enumerate(variant.outputs):
+            sweeps.setdefault(variant.steps[output.step].axes & self.emitter.repeating, []).append(number)
+        with each_part(builder, *header) as part:
+            first_row, stop_row, first, stop = self._bounds(part)
+            with cgutils.for_range_slice(builder, first_row, stop_row, INT64(1)) as (number, _):
+                row = self._row(part, number, first, stop)
+                for axes, outputs in sweeps.items():
+                    self._sweep(row, axes, outputs)
+
+    def _bounds(self, part: ir.Value) -> list[ir.Value]:
+        builder, walk = self.builder, self.walk
+        even = [builder.sdiv(builder.mul(walk.num_rows, at), walk.parts) for at in (part, builder.add(part, INT64(1)))]
+        bounds = [cgutils.alloca_once_value(builder, bound) for bound in (*even, INT64(0), walk.num_entries)]
+        with builder.if_then(cgutils.is_not_null(builder, walk.bounds)):
+            for offset, bound in enumerate(bounds):
+                builder.store(self._read(walk.bounds, builder.add(builder.mul(part, INT64(4)), INT64(offset))), bound)
+        return [builder.load(bound) for bound in bounds]
+
+    def _row(self, part: ir.Value, number: ir.Value, first: ir.Value, stop: ir.Value) -> _Row:
+        builder, ends = self.builder, (number, self.builder.add(number, INT64(1)))
+        if self.variant.has_rows:
+            start, end = (self._read(self.walk.ptr, at) for at in ends)
+        else:
+            start, end = (builder.mul(at, INT64(BLOCK)) for at in ends)
+        is_later = builder.icmp_signed("<", start, first)
+        slot = builder.select(is_later, builder.add(self.walk.num_rows, part), number)
+        return _Row(part, number, builder.select(is_later, first, start), self._least(end, stop), slot)
+
+    def _sweep(self, row: _Row, axes: Axes, numbers: Sequence[int]) -> None:
+        builder, emitter, outputs = self.builder, self.emitter, self.variant.outputs
+        ahead = {Place.ROW: builder.add(row.number, INT64(PREFETCH_ROWS))} if self.variant.prefetches else {}
+        origin = Position({Place.ROW: row.number, Place.SHARED: INT64(0)}, ahead, INT64(0), INT64(0), {})
+        with emitter.each_tile(axes, origin) as tile:
+            emitter.hoist([outputs[number].step for number in numbers], axes, tile)
+            totals = {}
+            for number in numbers:
+                step, place, reducer, _ = outputs[number]
+                if reducer is not None and place < 0:
+                    start = emitter.constant(self.variant.steps[step].axes, REDUCERS[reducer].start)
+                    totals[number] = cgutils.alloca_once_value(builder, start.value)
+            with cgutils.for_range_slice(builder, row.start, row.stop, INT64(1)) as (entry, _):
+                edge = self._edge(entry, tile)
+                values = [emitter.value(outputs[number].step, edge) for number in numbers]
+                for number, value in zip(numbers, values, strict=True):
+                    if number in totals:
+                        combine = FUNCTIONS[REDUCERS[str(outputs[number].reducer)].combine]
+                        builder.store(combine(Lanes(builder, builder.load(totals[number])), value).value, totals[number])
+                    else:
+                        self._write_edge(number, value, row, edge)
+            for number, total in totals.items():
+                self._write_row(number, Lanes(builder, builder.load(total)), row, tile)
+
+    def _edge(self, entry: ir.Value, tile: Position) -> Position:
+        upcoming = {}
+        if self.variant.prefetches:
+            last = self.builder.sub(self.walk.num_entries, INT64(1))
+            upcoming = self._places(self._least(self.builder.add(entry, INT64(PREFETCH_DISTANCE)), last))
+        return tile._replace(rows={**tile.rows, **self._places(entry)}, upcoming=upcoming, known=dict(tile.known))
+
+    def _places(self, entry: ir.Value) -> dict[int, ir.Value]:
+        bits = self.variant.edge_bits
+        places = {number: self._read(column, entry, INT32) for number, column in enumerate(self.columns)}
+        return {Place.EDGE: self._read(self.walk.edge, entry, ir.IntType(bits)) if bits else entry, **places}
+
+    def _write_edge(self, number: int, value: Lanes, row: _Row, edge: Position) -> None:
+        builder, (step, place, reducer, _) = self.builder, self.variant.outputs[number]
+        if reducer is not None:
+            own = builder.mul(row.part, self.lengths[number])
+            rows, upcoming = ({key: builder.add(at, own) for key, at in part.items()} for part in edge[:2])
+            edge = edge._replace(rows=rows, upcoming=upcoming)
+        self.emitter.prefetch(self.results[number], self.variant.steps[step].axes, place, edge)
+        self._store(number, value, edge.rows[place], edge, adds=reducer is not None)
+
+    def _write_row(self, number: int, total: Lanes, row: _Row, tile: Position) -> None:
+        builder, (step, place, _, empty) = self.builder, self.variant.outputs[number]
+        if place == Place.SHARED:
+            self._store(number, total, builder.add(builder.sdiv(row.number, INT64(BLOCK)), row.part), tile, adds=True)
+            return
+        if empty is not None:
+            is_empty = Lanes(builder, builder.icmp_signed(">=", row.start, row.stop))
+            total = total.unless(is_empty, self.emitter.value(empty, tile))
+        self.emitter.prefetch(self.results[number], self.variant.steps[step].axes, place, tile)
+        self._store(number, total, row.slot, tile, adds=False)
+
+    def _store(self, number: int, value: Lanes, row: ir.Value, at: Position, adds: bool) -> None:
+        axes = self.variant.steps[self.variant.outputs[number].step].axes
+        access = self.emitter.access(self.results[number], axes, row, at)
+        access.store(self.builder.fadd(access.load(), value.value) if adds else value.value)
+
+    def _read(self, address: ir.Value, at: ir.Value, kind: ir.IntType = INT64) -> ir.Value:
+        builder = self.builder
+        return builder.sext(builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [at])), INT64)
+
+    def _least(self, first: ir.Value, second: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.icmp_signed("<", first, second), first, second)
+
+
+def _fields(builder: ir.IRBuilder, frame: ir.Value) -> Iterator[ir.Value]:
+    first = builder.bitcast(frame, INT64.as_pointer())
+    return (builder.load(builder.gep(first, [INT64(number)]), align=1) for number in itertools.count())
+
+
+def _take(fields: Iterator[ir.Value], count: int) -> list[ir.Value]:
+    return list(itertools.islice(fields, count))
