@@ -14,7 +14,7 @@ within a row are forgotten, so a view costs nothing, and a broadcast is an opera
 | `join`, `take`, `put` | Rows side by side; the columns `detail`; their sum into those columns |
 | `column` | One column of an input that needs no gradient |
 | `noise` | Whole numbers below 2**24, drawn from a seed |
-| `copy`, `detach` | The argument, perhaps for more rows; and without its gradient |
+| `copy` | The argument, perhaps for more rows |
 | `tap` | Its first argument. The second takes the gradient instead, if the user turns out to keep this value |
 | Any other | That function of `functions.DERIVATIVES`, element by element |
 """

@@ -22,6 +22,7 @@ DERIVATIVES: dict[str, Derivative | None] = {
     "addcmul": lambda grad, y, total, a, b: (grad, grad * b, grad * a),
     "neg": lambda grad, y, x: (-grad,),
     "abs": lambda grad, y, x: (grad * ((x > 0) - (x < 0)),),
+    "detach": None,
     "lt": None,
     "le": None,
     "eq": None,

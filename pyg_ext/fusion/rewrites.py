@@ -21,7 +21,7 @@ from pyg_ext.fusion.expression import (
 from pyg_ext.fusion.functions import DERIVATIVES
 
 WIDE = 16  # from this width on, a value for each edge is worth not storing: it fills a cache line
-_BY_ELEMENT = {*DERIVATIVES, "copy", "detach"}
+_BY_ELEMENT = {*DERIVATIVES, "copy"}
 _BY_ROW = {*_BY_ELEMENT, "spread", "repeat", "fold_inner", "fold_outer", "join", "take"}
 
 
@@ -29,14 +29,14 @@ def is_wide(value: Value) -> bool:
     return value.per_edge and value.width >= WIDE
 
 
-def simplify(roots: Sequence[Value], replaced: Mapping[Value, Value] | None = None) -> list[Value]:
+def simplify(roots: Sequence[Value], replaced: Mapping[Value, Value], keeps_taps: bool) -> list[Value]:
     """Makes equal values one, drops what does nothing, and puts in the values of `replaced`."""
-    new = dict(replaced or {})
+    new = dict(replaced)
     seen: dict[tuple[object, ...], Value] = {}
     for value in walk(roots, new):
         if value not in new:
             args = tuple(new[arg] for arg in value.args)
-            is_idle = value.op == "copy" and args[0].length == value.length
+            is_idle = value.op in ("copy",) + ("tap",) * (not keeps_taps) and args[0].length == value.length
             key = value.op, args, value.length, value.width, repr(value.detail)  # which tells 0.0 from -0.0
             new[value] = args[0] if is_idle else seen.setdefault(key, value.with_args(args))
     return [new[root] for root in roots]

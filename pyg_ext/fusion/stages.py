@@ -228,7 +228,7 @@ class _Lowering:
         if op in ("noise", "column"):
             column = (value.columns[0], args[0].width) if op == "column" else (0, 1)
             return self._load(op, args[0], axes, Place.EDGE, column)
-        if op in ("copy", "detach", "tap"):
+        if op in ("copy", "tap"):
             return self._use(args[0], axes)
         if op in ("spread", "repeat"):
             given = Axes.NONE if args[0].width == 1 else Axes.HEADS if op == "spread" else Axes.CHANNELS

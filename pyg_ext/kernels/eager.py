@@ -15,9 +15,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def run_program(program: Program, operands: Operands, dtype: torch.dtype) -> list[Tensor]:
+def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
     tensors, numbers, rows, columns, num_edges, lengths = operands
-    device = (*tensors, *columns, *([] if rows is None else [rows.ptr]))[0].device
+    dtype, device = like.dtype, like.device
     count = num_edges if rows is None else rows.num_entries
     places = {number: column[:count].long() for number, column in enumerate(columns)}
     places[Place.SHARED] = torch.zeros(count, dtype=torch.long, device=device)

@@ -13,6 +13,8 @@ from pyg_ext.kernels.cpu.attending_backward import attention_backward
 from pyg_ext.kernels.cpu.building import build_graph, fingerprint, group, inverse_counts, unchanged
 from pyg_ext.kernels.cpu.comparing import extremes, extremes_backward, segment_argmax
 from pyg_ext.kernels.cpu.dropping import dropout
+from pyg_ext.kernels.cpu.memory import empty_like
+from pyg_ext.kernels.cpu.programs import run_program, scatters
 from pyg_ext.kernels.cpu.products import MIN_MATMUL_WORK, column_sums, matmul, segment_dots, segment_dots_backward
 from pyg_ext.kernels.cpu.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cpu.softmax import segment_softmax, segment_softmax_backward
@@ -45,4 +47,7 @@ __all__ = [
     "segment_softmax",
     "segment_softmax_backward",
     "unchanged",
+    "run_program",
+    "scatters",
+    "empty_like",
 ]

@@ -154,6 +154,7 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "addcmul": lambda total, a, b: a.call("fmuladd", b, total),
+    "detach": lambda x: x,
     "neg": operator.neg,
     "abs": abs,
     "lt": _comparison("<"),

@@ -27,6 +27,10 @@ def empty(dtype: torch.dtype, *shape: int) -> Tensor:
     return tensor
 
 
+def empty_like(like: Tensor, *shape: int) -> Tensor:
+    return empty(like.dtype, *shape)
+
+
 def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
     return empty(dtype, *shape).zero_()
 

@@ -32,9 +32,9 @@ def scatters(num_edges: int, num_rows: int) -> bool:
     return torch.get_num_threads() * num_rows * _EDGES_PER_PRIVATE_ROW <= num_edges
 
 
-def run_program(program: Program, operands: Operands, dtype: torch.dtype) -> list[Tensor]:
+def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
     tensors, numbers, rows, columns, num_edges, lengths = operands
-    width, plan = program.heads * program.channels, None
+    dtype, width, plan = like.dtype, program.heads * program.channels, None
     if rows is None:
         parts, num_rows = count_parts(num_edges * max(width, 8)), -(-num_edges // BLOCK)
         walk, edge_bits = [0, 0, 0, parts, num_rows, num_edges], 0

@@ -1,0 +1,202 @@
+"""Rules for gathers, which start an expression, and for the scatters that reduce one."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from pyg_ext import internals
+from pyg_ext.fusion.capture.lazy import Function, Lazy
+from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, replace, row_shape, value_of
+from pyg_ext.fusion.capture.shapes import view
+from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.expression import Value, constant_of, gather, number, reduce, walk, where
+from pyg_ext.fusion.index import Index
+from pyg_ext.fusion.rewrites import WIDE
+from pyg_ext.fusion.routing import current_route, defers
+
+_REDUCERS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
+
+
+def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_due: bool) -> Index:
+    """`is_due` says that an expression is waiting for it, whatever its size."""
+    ids = internals.unwrapped_index(ids) if isinstance(ids, Tensor) else None
+    if ids is None or not is_ordinary(ids) or ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
+        raise Unfused
+    if ids.device != data.device or min(ids.size(0), num_rows) < 2 or not 0 < width <= MAX_WIDTH or not data.is_floating_point():
+        raise Unfused
+    if not (is_due or defers(data, ids.size(0), width)):
+        raise Unfused
+    index = tape.watch.index(ids, num_rows)
+    if index is None:  # torch counts a negative one from the end, or says what is wrong
+        raise Unfused
+    if index not in tape.log.indices:
+        tape.log.indices.append(index)
+    return index
+
+
+def _axis(tensor: Tensor, dim: object) -> int:
+    if not isinstance(dim, int) or not -tensor.dim() <= dim < tensor.dim():
+        raise Unfused
+    return dim % tensor.dim()
+
+
+def _line_of(index: object, shape: torch.Size, axis: int) -> Tensor:
+    """The vector that `index` is a broadcast of."""
+    index = internals.unwrapped_index(index) if isinstance(index, Tensor) else None
+    if index is None or not is_ordinary(index) or index.dim() != len(shape) or index.dtype != torch.int64:
+        raise Unfused
+    others = zip(*(row_shape(each, axis) for each in (index.shape, index.stride(), shape)), strict=True)
+    if any(size != wanted or (size > 1 and stride) for size, stride, wanted in others):
+        raise Unfused
+    return index.as_strided((index.size(axis),), (index.stride(axis),))
+
+
+@register("index_select", starts=True)
+def _index_select(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    axis, is_lazy = _axis(input, dim), isinstance(input, Lazy)
+    if not (is_lazy or is_ordinary(input)) or not isinstance(index, Tensor):
+        raise Unfused
+    if index.numel() < input.size(axis) and current_route() != "fused":  # gathering at once copies less
+        raise Unfused
+    is_due = is_lazy and index.numel() in tape.edge_counts
+    found = _index(tape, index, input.size(axis), input, math.prod(row_shape(input.shape, axis)), is_due)
+    if isinstance(input, Lazy) and not _returns_to_its_edges(input, axis, found):
+        tape.materialize([input], function)
+    source = input.recording.value if isinstance(input, Lazy) else tape.watch.borrow(input, axis)
+    tape.edge_counts.add(found.length)
+    shape = (*input.shape[:axis], found.length, *input.shape[axis + 1 :])
+    return tape.wrap(gather(source, found), shape, axis, input.dtype, input.device)
+
+
+def _returns_to_its_edges(input: Lazy, axis: int, index: Index) -> bool:
+    """Whether `input` comes from reductions by `index` alone, as a softmax's sum does. Then it may wait."""
+    value = input.recording.value
+    indices = {part.index for part in walk([value]) if part.is_reduction}
+    return input.recording.axis == axis and not value.per_edge and indices == {index} and value.depth < 64
+
+
+@register(Tensor.__getitem__, starts=True)
+def _getitem(tape: Tape, function: Function, input: Tensor, key: object) -> object:
+    keys = key if isinstance(key, tuple) else (key,)
+    tensors = [at for at, each in enumerate(keys) if isinstance(each, Tensor)]
+    if not tensors and all(type(each) in (int, slice) or each is None or each is ... for each in keys):
+        return view(tape, function, input, key)
+    others = [each for each in keys if not isinstance(each, Tensor)]
+    is_whole = all(each is ... or (type(each) is slice and each == slice(None)) for each in others)
+    if len(tensors) != 1 or not is_whole or len(keys) > input.dim() or others.count(...) > 1:
+        raise Unfused
+    (at,) = tensors
+    return _index_select(tape, function, input, at - len(keys) if ... in keys[:at] else at, keys[at])
+
+
+@register("gather", starts=True)
+def _gather(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _index_select(tape, function, input, dim, _line_of(index, input.shape, _axis(input, dim)))
+
+
+@register(torch.nn.functional.embedding, starts=True)
+def _embedding(tape: Tape, function: Function, input: Tensor, weight: Tensor, **options: object) -> Tensor:
+    is_plain = options.get("padding_idx") is None and options.get("max_norm") is None
+    if not is_plain or options.get("sparse") or options.get("scale_grad_by_freq") or weight.dim() != 2:
+        raise Unfused
+    return _index_select(tape, function, weight, 0, input)
+
+
+def _scatter(
+    tape: Tape, function: Function, out: Tensor, dim: int, ids: Tensor, src: Tensor, how: str, include_self: bool = True
+) -> Tensor:
+    axis = _axis(out, dim)
+    if not isinstance(src, Tensor) or how not in _REDUCERS or (src.dtype, src.device, src.dim()) != (out.dtype, out.device, out.dim()):
+        raise Unfused
+    if row_shape(src.shape, axis) != row_shape(out.shape, axis) or (src.size(axis),) != ids.shape:
+        raise Unfused
+    width, is_lazy = math.prod(row_shape(src.shape, axis)), isinstance(src, Lazy)
+    if not (is_lazy or (is_ordinary(src) and width > 1)) or not (isinstance(out, Lazy) or is_ordinary(out)):
+        raise Unfused
+    index = _index(tape, ids, out.size(axis), src, width, is_lazy and src.size(axis) in tape.edge_counts)
+    start = _filling(out)
+    if start is None and (how, include_self) != ("sum", True):
+        raise Unfused
+    value = value_of(tape, src, src.shape, axis, src.device, True)
+    result = _reduction(value, index, how, include_self, start or 0.0)
+    if value.per_edge or value.width >= WIDE:
+        tape.log.fused[f"{how.removeprefix('a')} of width {width}"] = None
+    in_place = function.__name__.endswith("_")
+    if start is None and in_place and not isinstance(out, Lazy):
+        tape.watch.release(out)
+        return out.add_(_materialized(tape, tape.wrap(result, out.shape, axis, out.dtype, out.device)))
+    if start is None:
+        result = result + value_of(tape, out, out.shape, axis, out.device, False)
+    lazy = tape.wrap(result, out.shape, axis, out.dtype, out.device)
+    if in_place and not isinstance(out, Lazy) and _is_new(out):
+        tape.rebind(out, lazy)
+        return out
+    return replace(tape, out, lazy) if in_place else lazy
+
+
+def _materialized(tape: Tape, lazy: Lazy) -> Tensor:
+    tape.materialize([lazy])
+    return lazy
+
+
+def _reduction(value: Value, index: Index, how: str, include_self: bool, start: float) -> Value:
+    """Into a tensor that is `start` everywhere."""
+    result = reduce(_REDUCERS[how], value, index, start)
+    if how in ("amax", "amin"):
+        return where(result < start if how == "amax" else result > start, start, result) if include_self else result
+    count = reduce("sum", number(1), index)
+    if include_self:
+        result = result + start if start else result
+        return result / (count + 1) if how == "mean" else result
+    result = result / where(count > 0, count, 1) if how == "mean" else result
+    return where(count > 0, result, start) if start else result
+
+
+def _filling(out: Tensor) -> float | None:
+    """The one number that `out` holds, if it is no part of autograd."""
+    if isinstance(out, Lazy):
+        return constant_of(out.recording.value)
+    if out.requires_grad:
+        return None
+    least, greatest = torch.aminmax(out)
+    return float(least) if least == greatest else None
+
+
+def _is_new(out: Tensor) -> bool:
+    """Whether nothing but the user's own names would notice that `out` gets other memory."""
+    is_untouched = out.is_inference() or out._version == 0
+    is_whole = type(out) is Tensor and out.is_contiguous() and out.untyped_storage().resizable()
+    return is_untouched and is_whole and internals.is_unshared(out)
+
+
+@register("scatter_add", "scatter_add_", starts=True)
+def _scatter_add(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scatter_reduce(tape, function, input, dim, index, src, "sum")
+
+
+@register("scatter_reduce", "scatter_reduce_", starts=True)
+def _scatter_reduce(
+    tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    return _scatter(tape, function, input, dim, _line_of(index, input.shape, _axis(input, dim)), src, reduce, include_self)
+
+
+@register("index_add", "index_add_", starts=True)
+def _index_add(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _scatter(tape, function, input, dim, index, source, "sum")
+
+
+@register("index_reduce", "index_reduce_", starts=True)
+def _index_reduce(
+    tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    return _scatter(tape, function, input, dim, index, source, "" if reduce == "sum" else reduce, include_self)
+
+
+@register("index_put", "index_put_", starts=True)
+def _index_put(tape: Tape, function: Function, input: Tensor, indices: tuple[Tensor, ...], values: Tensor, accumulate: bool = False) -> Tensor:
+    if not accumulate or len(indices) != 1:
+        raise Unfused
+    return _scatter(tape, function, input, 0, cast(Tensor, indices[0]), values, "sum")

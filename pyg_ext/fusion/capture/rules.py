@@ -1,0 +1,109 @@
+"""The table of rules, and what they share.
+
+A rule takes the tape, torch's function and its arguments. It returns the result, or raises `Unfused` before it has
+changed anything.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from pyg_ext import internals
+from pyg_ext.fusion.capture.lazy import Function, Lazy
+from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.expression import Value, constant_of, number
+from pyg_ext.fusion.rewrites import WIDE, select
+
+Rule = TypeVar("Rule", bound=Function)
+MAX_WIDTH = 2**16
+_MAX_DEPTH = 96  # of an expression; a loop could otherwise make one of any size
+_HOMES = (torch, Tensor, torch.nn.functional)
+
+RULES: dict[object, Function] = {}
+STARTERS: set[object] = set()  # the functions whose rule may apply without a lazy argument
+
+
+def register(*functions: object, starts: bool = False) -> Callable[[Rule], Rule]:
+    """A name stands for the functions and the method that have it."""
+
+    def add(rule: Rule) -> Rule:
+        for function in functions:
+            is_name = isinstance(function, str)
+            found = [getattr(home, str(function)) for home in _HOMES if hasattr(home, str(function))] if is_name else [function]
+            RULES.update(dict.fromkeys(found, rule))
+            STARTERS.update(found if starts else ())
+        return rule
+
+    return add
+
+
+def is_ordinary(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and internals.has_memory(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def row_shape(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], *shape[axis + 1 :])
+
+
+def value_of(tape: Tape, tensor: Tensor, shape: Sequence[int], axis: int, device: torch.device, per_edge: bool) -> Value:
+    """`tensor`, broadcast to `shape` in all dimensions but `axis`."""
+    own_axis, target = axis - len(shape) + tensor.dim(), row_shape(shape, axis)
+    if isinstance(tensor, Lazy):
+        recording = tensor.recording
+        if (filling := constant_of(recording.value)) is not None:
+            return number(filling, math.prod(target))
+        if recording.axis == own_axis and recording.value.depth < _MAX_DEPTH and tensor.device == device:
+            return _broadcast(recording.value, row_shape(tensor.shape, own_axis), target)
+        tape.materialize([tensor])
+    if not is_ordinary(tensor) or tensor.is_complex() or (tensor.device != device and tensor.dim()):
+        raise Unfused
+    if not tensor.requires_grad and 0 in tensor.stride():
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    if not tensor.is_floating_point() or tensor.device != device:
+        tensor = tensor.to(device, tensor.dtype if tensor.is_floating_point() else _exact_float(tensor))
+    if own_axis >= 0 and tensor.size(own_axis) > 1:
+        value = tape.watch.borrow(tensor, own_axis, per_edge and tensor.numel() >= WIDE * tensor.size(own_axis))
+        return _broadcast(value, row_shape(tensor.shape, own_axis), target)
+    if tensor.numel() not in (1, math.prod(target)):  # a shared row is small, and at its full width it fits any grid
+        tensor = tensor.expand(*shape[:axis], 1, *shape[axis + 1 :])
+    return _broadcast(tape.watch.borrow(tensor, None), (), target) if tensor.numel() == 1 else tape.watch.borrow(tensor, None)
+
+
+def _exact_float(tensor: Tensor) -> torch.dtype:
+    """For masks and counts. Other integers may be too large for float32, and are seldom met."""
+    return torch.float32 if tensor.dtype == torch.bool or tensor.abs().max() <= 2**24 else torch.float64
+
+
+def _broadcast(value: Value, shape: tuple[int, ...], target: tuple[int, ...]) -> Value:
+    return value if value.width == math.prod(target) else select(value, _broadcast_columns(shape, target))
+
+
+@functools.lru_cache(maxsize=256)
+def _broadcast_columns(shape: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(column_numbers(shape).expand(target).flatten().tolist())
+
+
+def column_numbers(shape: Sequence[int], first: int = 0) -> Tensor:
+    """Applying an operation to these shows what it does to a row."""
+    return torch.arange(first, first + math.prod(shape), device="cpu").view(shape)
+
+
+def replace(tape: Tape, target: Tensor, result: Lazy) -> Tensor:
+    """Makes `result` the contents of `target`, as an operation in place does."""
+    if not isinstance(target, Lazy):
+        tape.materialize([result], Tensor.copy_)
+        tape.watch.release(target)
+        return target.copy_(result)
+    recording = target.recording
+    root = target if recording.base is None else recording.base
+    skips_autograd = root.requires_grad and not torch.is_grad_enabled()
+    if recording.columns is not None or recording.is_detached or skips_autograd:
+        raise Unfused
+    if root is not target:
+        result = tape.wrap(result.recording.value, root.shape, root.recording.axis, root.dtype, root.device)
+    tape.rebind(root, result)
+    return target

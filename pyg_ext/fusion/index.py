@@ -1,0 +1,75 @@
+"""An index that has been checked and copied, and the orders of the edges that follow from it."""
+
+import functools
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from pyg_ext.fusion.stages import Density
+from pyg_ext.graph import Csr, derive
+from pyg_ext.graph.checks import MAX_NODES
+from pyg_ext.kernels.interface import Kernels
+
+_MAX_TABLE_ROWS = 1024
+_MAX_COLUMNS = 16  # kept for one order
+
+# PyG makes its `edge_index` anew at each call. The same contents find the same index, for as long as anything holds it.
+_by_contents: dict[Hashable, "weakref.ref[Index]"] = {}
+
+
+class Index:
+    """Sends each of `length` edges to one of `num_rows` rows."""
+
+    def __init__(self, ids: Tensor, num_rows: int, kernels: Kernels) -> None:
+        self.ids, self.length, self.num_rows, self.kernels = ids, ids.size(0), num_rows, kernels
+        self._columns: dict[weakref.ref[Index], Tensor] = {}
+
+    @property
+    def density(self) -> Density:
+        if not self.kernels.scatters(self.length, self.num_rows):
+            return Density.SPARSE
+        return Density.TABLE if self.num_rows <= _MAX_TABLE_ROWS else Density.DENSE
+
+    @functools.cached_property
+    def rows(self) -> Csr:
+        grouped = self.kernels.group(self.ids, self.num_rows)
+        return Csr(grouped.ptr, grouped.neighbor, grouped.edge, grouped.num_entries, grouped.plans)
+
+    @functools.cached_property
+    def unused(self) -> Tensor:
+        """The rows that no edge names."""
+        return torch.ones(self.num_rows, dtype=torch.bool, device=self.ids.device).index_fill_(0, self.ids.long(), 0).nonzero().squeeze(1)
+
+    def in_order_of(self, walk: "Index | None") -> Tensor:
+        """The ids, in the order in which a pass over the rows of `walk` meets the edges."""
+        if walk is None or walk.rows.edge is None:
+            return self.ids
+        column = walk._columns.get(weakref.ref(self))
+        if column is None:
+            column = walk._columns[weakref.ref(self)] = self.ids.index_select(0, walk.rows.edge)
+            for key in [key for age, key in enumerate(reversed(list(walk._columns))) if key() is None or age >= _MAX_COLUMNS]:
+                walk._columns.pop(key, None)
+        return column
+
+
+def index_of(ids: Tensor, num_rows: int, kernels: Kernels) -> Index | None:
+    """None unless each of `ids [E]` names one of `num_rows` rows."""
+
+    def build() -> Index | None:
+        least, greatest = torch.aminmax(ids)
+        if least < 0 or greatest >= num_rows or num_rows > MAX_NODES:
+            return None
+        copy = torch.empty(ids.shape, dtype=torch.int32, device=ids.device).copy_(ids)
+        if not copy.is_cpu:  # a GPU's fingerprint is no plain number
+            return Index(copy, num_rows, kernels)
+        key = kernels.fingerprint(copy), copy.size(0), num_rows
+        known = _by_contents.get(key)
+        if (found := known and known()) is None:
+            for dead in [each for each, index in list(_by_contents.items()) if index() is None]:
+                _by_contents.pop(dead, None)
+            _by_contents[key] = weakref.ref(found := Index(copy, num_rows, kernels))
+        return found
+
+    return derive(ids, (Index, num_rows), build, kernels)

@@ -1,0 +1,113 @@
+"""Every private name of torch, PyG or Numba that we lean on, with its reason."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+Hooks = tuple[Callable[..., object], Callable[..., object]]
+
+# The base class whose `apply` every autograd function reaches, even through a name that was bound long ago.
+FunctionBase = torch.autograd.function._SingleLevelFunction
+# Operators of `torch.ops`, whose names don't tell whether they write.
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+# Turn `__torch_function__` off: for subclasses, and for modes as well.
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_overrides = torch._C.DisableTorchFunction
+# A reshape that autograd does not track as a view, so that a write to it copies no gradient.
+untracked_view = torch.ops.aten._unsafe_view.default
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or a forward-mode derivative is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_dynamo_watching() -> bool:
+    """Also true between the graphs of a compiled function, where `torch.compiler.is_compiling()` is not."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_forward_grad_enabled() -> bool:
+    """It is off in the `forward` of an autograd function, which nothing else tells."""
+    return torch._C._is_fwd_grad_enabled()
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass under way has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def saved_tensors_hooks() -> Hooks | None:
+    """The innermost hooks. Checkpointing is made of them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextmanager
+def only_hooks(hooks: Hooks | None) -> Iterator[None]:
+    """Leaves the hooks on saved tensors that came after `hooks`, and all transforms and dispatch modes."""
+    with ExitStack() as stack:
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        stack.enter_context(_disable_current_modes())
+        while (top := saved_tensors_hooks()) not in (None, hooks):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *top)  # type: ignore[misc]
+        yield
+
+
+def has_memory(x: Tensor) -> bool:
+    """Subclasses and the batched tensors of `vmap` have none that a kernel could read."""
+    return type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x)
+
+
+def holds_its_values(x: Tensor) -> bool:
+    """The gradient of `sgn` is zeros without memory, and `conj().imag` keeps its minus sign as a flag."""
+    return not (x._is_zerotensor() or x.is_neg())
+
+
+def is_unshared(x: Tensor) -> bool:
+    """Whether no view, and nothing in torch, refers to `x` or its memory. The storage's Python object counts as one."""
+    return x._use_count() == 1 and torch._C._storage_Use_Count(x.untyped_storage()._cdata) == 2
+
+
+def without_memory(kind: type[Tensor], like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A subclass with the sizes and strides of `like`. Native code that asks for its address gets an error."""
+    tensor = Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """`torch.utils.swap_tensors`, which refuses tensors that have a weak reference. Attributes stay where they are."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    torch._C._swap_tensor_impl(first, second)
+
+
+def unwrapped_index(index: Tensor) -> Tensor:
+    """PyG's `EdgeIndex` and `Index` wrap the tensor that owns the memory."""
+    return index if type(index) is Tensor else getattr(index, "_data", index)
+
+
+@contextmanager
+def without_top_mode(kind: type) -> Iterator[None]:
+    """Leaves the innermost `TorchFunctionMode` for a while, if it is a `kind`."""
+    is_ours = isinstance(torch.overrides._get_current_function_mode(), kind)
+    with torch.overrides._pop_mode_temporarily() if is_ours else nullcontext():
+        yield
