@@ -6,10 +6,17 @@ from pyg_ext.lazy import on_first_use
 
 if TYPE_CHECKING:
     from pyg_ext import loader, nn, ops
-    from pyg_ext.nn.accelerating import accelerate
-    from pyg_ext.ops.routing import backend
+    from pyg_ext.dropin.accelerate import accelerate
+    from pyg_ext.dropin.report import report
+    from pyg_ext.fusion.routing import backend
 
-__all__ = ["accelerate", "backend", "loader", "nn", "ops"]
+__all__ = ["accelerate", "backend", "loader", "nn", "ops", "report"]
 
 _PACKAGES = ("datasets", "loader", "nn", "ops", "training")
-__getattr__ = on_first_use(__name__, accelerate="nn.accelerating", backend="ops.routing", **dict.fromkeys(_PACKAGES))
+__getattr__ = on_first_use(
+    __name__,
+    accelerate="dropin.accelerate",
+    report="dropin.report",
+    backend="fusion.routing",
+    **dict.fromkeys(_PACKAGES),
+)

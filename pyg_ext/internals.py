@@ -89,7 +89,9 @@ def is_unshared(x: Tensor) -> bool:
 
 def without_memory(kind: type[Tensor], like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A subclass with the sizes and strides of `like`. Native code that asks for its address gets an error."""
-    tensor = Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+    tensor = Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+    )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 

@@ -55,7 +55,7 @@ def test_it_uses_the_threads_that_torch_may_use(monkeypatch, count):
 def test_python_threads_share_a_graph_but_not_a_backend():
     x, edge_index = torch.randn(NODES, 7), random_edges(NODES, EDGES)
     with torch_threads(2), pyg_ext.backend("reference"), ThreadPoolExecutor(4) as pool:
-        assert pool.submit(pyg_ext.ops.routing.current_route).result() == "auto"
+        assert pool.submit(pyg_ext.fusion.routing.current_route).result() == "auto"
         results = list(pool.map(lambda _: ops.aggregate(x, edge_index), range(16)))
         assert_agree(results, [ops.aggregate(x.double(), edge_index)] * 16)
 

@@ -49,7 +49,9 @@ class Call:
             return _run(plan, self.bindings, [operand.tensor for operand in self.operands])[: plan.num_roots]
         may_borrow = internals.saved_tensors_hooks() is None  # hooks want to see, or drop, all that is kept
         for at in plan.saved_at:
-            if at < len(self.operands) and not (may_borrow and self.operands[at].is_wide and self.operands[at].tensor.dtype == like.dtype):
+            if at < len(self.operands) and not (
+                may_borrow and self.operands[at].is_wide and self.operands[at].tensor.dtype == like.dtype
+            ):
                 self.operands[at].own()
         return _Run.apply(self, *[operand.tensor for operand in self.operands])[: plan.num_roots]
 
@@ -84,12 +86,16 @@ def prepare(
             op, detail = "variable", numbers.setdefault(cast(float, detail), len(numbers))
         elif isinstance(detail, Index):
             if detail not in indices:
-                indices[detail] = IndexSlot(len(indices), symbol(detail.length), symbol(detail.num_rows), detail.density)
+                indices[detail] = IndexSlot(
+                    len(indices), symbol(detail.length), symbol(detail.num_rows), detail.density
+                )
             detail = indices[detail]
         args = tuple([positions[arg] for arg in value.args])
         nodes.append(_Node(op, args, length, value.width, detail, trains and op == "input" and value.requires_grad))
         if original in taps:
-            nodes.append(_Node("input", (), length, value.width, operands.setdefault(taps[original], len(operands)), True))
+            nodes.append(
+                _Node("input", (), length, value.width, operands.setdefault(taps[original], len(operands)), True)
+            )
             nodes.append(_Node("tap", (len(nodes) - 2, len(nodes) - 1), length, value.width, None, False))
         positions[original] = len(nodes) - 1
 
@@ -138,7 +144,9 @@ class _Run(torch.autograd.Function):
         ctx.state = plan, call.bindings, borrowed, taps, signature_of(saved)  # type: ignore[attr-defined]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[x for x, value in zip(outputs, plan.outputs, strict=True) if not value.requires_grad])
+        ctx.mark_non_differentiable(
+            *[x for x, value in zip(outputs, plan.outputs, strict=True) if not value.requires_grad]
+        )
         return tuple(outputs)
 
     @staticmethod

@@ -40,7 +40,12 @@ class Index:
     @functools.cached_property
     def unused(self) -> Tensor:
         """The rows that no edge names."""
-        return torch.ones(self.num_rows, dtype=torch.bool, device=self.ids.device).index_fill_(0, self.ids.long(), 0).nonzero().squeeze(1)
+        return (
+            torch.ones(self.num_rows, dtype=torch.bool, device=self.ids.device)
+            .index_fill_(0, self.ids.long(), 0)
+            .nonzero()
+            .squeeze(1)
+        )
 
     def in_order_of(self, walk: "Index | None") -> Tensor:
         """The ids, in the order in which a pass over the rows of `walk` meets the edges."""
@@ -49,7 +54,9 @@ class Index:
         column = walk._columns.get(weakref.ref(self))
         if column is None:
             column = walk._columns[weakref.ref(self)] = self.ids.index_select(0, walk.rows.edge)
-            for key in [key for age, key in enumerate(reversed(list(walk._columns))) if key() is None or age >= _MAX_COLUMNS]:
+            for key in [
+                key for age, key in enumerate(reversed(list(walk._columns))) if key() is None or age >= _MAX_COLUMNS
+            ]:
                 walk._columns.pop(key, None)
         return column
 

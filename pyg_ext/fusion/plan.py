@@ -58,14 +58,19 @@ class Plan:
             self.saved = Gradient(self, roots, [*inputs, *stored], ()).saved
         self.hidden = [value for value in self.saved if value.op != "input"]
         self.outputs = [*roots, *self.hidden]
-        self.saved_at = [[*inputs, *roots, *self.hidden].index(value, 0 if value.op == "input" else len(inputs) + len(roots)) for value in self.saved]
+        self.saved_at = [
+            [*inputs, *roots, *self.hidden].index(value, 0 if value.op == "input" else len(inputs) + len(roots))
+            for value in self.saved
+        ]
 
         def is_taken(at: int) -> bool:
             return roots[at] in self.hidden or (fresh and roots[at] in (*inputs, *roots[:at]))
 
         results = [*(copies[at] if is_taken(at) else root for at, root in enumerate(roots)), *self.hidden]
         stages = [] if recomputes else plan_stages(Layout(results))
-        slots = {value: at for at, value in enumerate([*inputs, *(value for stage in stages for value in stage.writes)])}
+        slots = {
+            value: at for at, value in enumerate([*inputs, *(value for stage in stages for value in stage.writes)])
+        }
         last_reads = {value: stage for stage in stages for value in stage.reads if value not in results}
         self._launches = [
             _Launch(
@@ -141,4 +146,6 @@ def _copy(value: Value, given: Sequence[Tensor]) -> Tensor:
     if is_run:
         return torch.nn.functional.pad(x, (first, value.width - first - len(columns)))
     index = torch.tensor(columns, device=x.device)
-    return x.index_select(1, index) if value.op == "take" else x.new_zeros(x.size(0), value.width).index_add(1, index, x)
+    return (
+        x.index_select(1, index) if value.op == "take" else x.new_zeros(x.size(0), value.width).index_add(1, index, x)
+    )

@@ -78,7 +78,9 @@ def _without_divisor(value: Value, index: IndexLike) -> tuple[Value, Value, Call
 
 
 def _is_reduced(value: Value, index: IndexLike) -> bool:
-    return value.op == "gather" and any(part.op == "sum" and part.index == value.index == index for part in walk([value]))
+    return value.op == "gather" and any(
+        part.op == "sum" and part.index == value.index == index for part in walk([value])
+    )
 
 
 class _Gathers:
@@ -86,7 +88,9 @@ class _Gathers:
         return isinstance(value, Value) and value.op == "gather"
 
 
-def on_nodes(value: Value, source: Callable[[Value], Value] = lambda value: value.args[0]) -> tuple[Value, IndexLike] | None:
+def on_nodes(
+    value: Value, source: Callable[[Value], Value] = lambda value: value.args[0]
+) -> tuple[Value, IndexLike] | None:
     """What `value` gathers, and by which index, if it depends on one end alone. `source` stands in for each gather."""
     parts = walk([value], _Gathers())
     indices = {part.index for part in parts if part.op == "gather"}

@@ -78,7 +78,9 @@ class Layout:
         first, count = args[0], max(value.width // args[0].width, args[0].width // value.width)
         if first in self._folded and op in ("spread", "repeat", "max", "min"):
             self.cut.add(first)
-        if not value.is_reduction and (op in _FOLDS or any(arg in self._folded and arg not in self.cut for arg in args)):
+        if not value.is_reduction and (
+            op in _FOLDS or any(arg in self._folded and arg not in self.cut for arg in args)
+        ):
             self._folded.add(value)
         if op == "fold_inner" and value.width == 1:
             return (self.inline_fit(first) or _Fit(1, first.width, Axes.BOTH))._replace(axes=Axes.NONE)
@@ -86,7 +88,11 @@ class Layout:
             return None
         if op in ("spread", "repeat", *_FOLDS):
             narrow = min(value.width, first.width)
-            part = _Fit(narrow, count, Axes.HEADS) if op in ("spread", "fold_inner") else _Fit(count, narrow, Axes.CHANNELS)
+            part = (
+                _Fit(narrow, count, Axes.HEADS)
+                if op in ("spread", "fold_inner")
+                else _Fit(count, narrow, Axes.CHANNELS)
+            )
             needed, fit = (part._replace(axes=Axes.BOTH), part)[:: 1 if op in _FOLDS else -1]
         else:
             needed = fit = next(filter(None, map(self.inline_fit, args)), None)  # type: ignore[assignment]

@@ -54,5 +54,7 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
         else:
             fill = program.steps[empty]
             start = start + (fill.constant if fill.op == "constant" else numbers[fill.source])
-            results.append(start.scatter_reduce(0, index[:, None].expand_as(value), value, f"a{reducer}", include_self=False))
+            results.append(
+                start.scatter_reduce(0, index[:, None].expand_as(value), value, f"a{reducer}", include_self=False)
+            )
     return results

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.graph.cache import Witness
+from pyg_ext.kernels.program import Operands, Program
 
 # Dropout keeps (row, column) if the top 24 bits of a hash reach a threshold: see `reference.dropout_factors`.
 HASH_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
@@ -110,6 +111,15 @@ def softmax_shift(greatest: Tensor) -> Tensor:
 
 class Kernels(Witness, Protocol):
     MIN_MATMUL_WORK: int  # with fewer multiplications, torch's lower overhead beats `matmul`
+
+    def run_program(self, program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
+        """A tensor `[length, width]` for each output, computed in the dtype of `like`."""
+
+    def scatters(self, num_edges: int, num_rows: int) -> bool:
+        """Whether a program may sum by a column that names this many rows."""
+
+    def empty_like(self, like: Tensor, *shape: int) -> Tensor:
+        """`like.new_empty(shape)`, in the memory that is quickest to fill."""
 
     def build_graph(
         self, source: Tensor, target: Tensor, num_sources: int, num_targets: int, num_loops: int | None

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import BatchNorm1d, Module, functional
 
 from pyg_ext import ops
+from pyg_ext.fusion.routing import current_route, is_fused
 from pyg_ext.kernels.interface import Activation
 from pyg_ext.nn.linear import is_watched
 from pyg_ext.ops import activating
 from pyg_ext.ops.arguments import check_probability, check_tensor
-from pyg_ext.ops.routing import current_route, is_fused
 
 _ACTIVATIONS = {None: Activation.NONE, "relu": Activation.RELU, "elu": Activation.ELU}
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch_geometric.inspector import Inspector
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
+from pyg_ext.fusion.capture.mode import is_capturing
+from pyg_ext.fusion.routing import current_route, give_way, is_exporting, reason_for_stock
 from pyg_ext.nn.linear import is_watched
-from pyg_ext.ops.routing import current_route, give_way, is_exporting, reason_for_stock
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 _DRIVERS = ("propagate", "edge_updater")  # PyG replaces these on each class with generated code
@@ -52,7 +53,7 @@ class Layer(MessagePassing):
         if current_route() == "messages":
             return False
         obstacle = obstacle or self._need_for_messages() or reason_for_stock(x)
-        if obstacle is not None:
+        if obstacle is not None and (torch.compiler.is_compiling() or not is_capturing()):  # a capture fuses messages
             give_way(obstacle)
         return obstacle is None
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from pyg_ext.ops.routing import current_route, kernel_obstacle
+from pyg_ext.fusion.routing import current_route, kernel_obstacle
 
 _PROCESS = Path("/proc/self")
 # For each version of control groups: the file with the limit, and the counts of memory that can't give way, as cached

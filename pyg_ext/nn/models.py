@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.nn import Linear
 
 from pyg_ext import ops
+from pyg_ext.fusion.routing import Route, backend, current_route, kernels_for
 from pyg_ext.nn.activating import between_layers, is_plain_batch_norm
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gcn_conv import GCNConv
@@ -24,7 +25,6 @@ from pyg_ext.nn.memory import (
     peak_floats_per_node,
 )
 from pyg_ext.ops.attention import outputs_stay
-from pyg_ext.ops.routing import Route, backend, current_route, kernels_for
 
 _SMALL_ACTIVATION = 2**22  # in values; below it, asking how much memory is left costs more than it can save
 _USABLE_SHARE = 0.8  # of the memory that is left

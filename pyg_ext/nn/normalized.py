@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import SumAggregation
 from torch_geometric.typing import Adj, OptTensor
 
+from pyg_ext.fusion.routing import reason_for_stock
 from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency, DenseBatch
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
@@ -16,7 +17,6 @@ from pyg_ext.ops.aggregation import checked_edge_weight
 from pyg_ext.ops.loops import existing_loop_weights
 from pyg_ext.ops.normalization import degree_power
 from pyg_ext.ops.projection import linear
-from pyg_ext.ops.routing import reason_for_stock
 
 
 class NormalizedLayer(SummingLayer):

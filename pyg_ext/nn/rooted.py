@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 from torch_geometric.typing import Adj, Size
 
+from pyg_ext.fusion.routing import is_transformed
 from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
@@ -17,7 +18,6 @@ from pyg_ext.ops.extremes import extremes
 from pyg_ext.ops.normalization import degree_power
 from pyg_ext.ops.projection import linear
 from pyg_ext.ops.rooted import is_large, rooted_sum, suits_rooted_sum
-from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
 from pyg_ext.ops.tiny import reads_few_rows
 

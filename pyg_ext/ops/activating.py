@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import kernels_for
+from pyg_ext.fusion.saving import check_saved, signature_of
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Activate, Activation, Dropout, Kernels, Norm
 from pyg_ext.ops.dropping import draw_seed
 from pyg_ext.ops.operation import Operation, Tensors, spelled_out, suits_kernels
-from pyg_ext.ops.routing import kernels_for
-from pyg_ext.ops.saving import check_saved, signature_of
 
 
 def normalize_and_activate(

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.graph import Csr, EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.arguments import broadcast, check_dense, check_tensor
 from pyg_ext.ops.facts import remember
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
 from pyg_ext.ops.tiny import reads_few_rows, tiny_sum
 

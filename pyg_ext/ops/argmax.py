@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.kernels import reference
 from pyg_ext.ops.arguments import check_tensor
 from pyg_ext.ops.operation import spelled_out
-from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.segmenting import segments
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from pyg_ext.fusion import routing
+from pyg_ext.fusion.saving import Signature, check_saved, signature_of
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import shapes
 from pyg_ext.kernels.interface import Kernels
-from pyg_ext.ops import routing
-from pyg_ext.ops.saving import Signature, check_saved, signature_of
 from pyg_ext.ops.structures import Edges, Groups, Offsets, Padded, Structure
 
 OPERATIONS: dict[str, Any] = {}

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.capture.lazy import Lazy
+from pyg_ext.fusion.routing import current_route, is_fused
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Dropout, Kernels
 from pyg_ext.ops.arguments import check_probability
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import current_route, is_fused
 from pyg_ext.ops.sparse import entries, with_values
 
 _MIN_VALUES = 4096  # below this, torch's lower overhead wins on a CPU
@@ -47,6 +48,8 @@ def _dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
 def _is_left_to_torch(x: Tensor) -> bool:
     """Where no kernel runs, torch's dropout is faster than the hash in plain torch."""
     route = current_route()
+    if isinstance(x, Lazy):  # it becomes a part of the expression
+        return True
     if x.is_nested or not (route == "reference" or is_fused(x)):
         return True
     return route == "auto" and x.is_cpu and not torch.compiler.is_compiling() and x.numel() < _MIN_VALUES

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pyg_ext.ops.routing import kernels_for
+from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.ops.structures import Edges
 
 Fact = TypeVar("Fact")

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import scatter
 
+from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.ops.aggregation import aggregate
 from pyg_ext.ops.facts import remember
-from pyg_ext.ops.routing import kernels_for
 from pyg_ext.ops.structures import Edges
 
 

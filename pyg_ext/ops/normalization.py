@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import is_transformed
 from pyg_ext.ops.aggregation import in_degree, inverse_counts
-from pyg_ext.ops.routing import is_transformed
 from pyg_ext.ops.structures import Edges
 from pyg_ext.ops.tiny import is_tiny, tiny_degree
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.capture.mode import is_capturing, paused
+from pyg_ext.fusion.routing import PLAIN_TYPES, is_fused, is_transformed, kernels_for
+from pyg_ext.fusion.saving import check_saved, signature_of
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.compiling import OPERATIONS, run_compiled
-from pyg_ext.ops.routing import PLAIN_TYPES, is_fused, is_transformed, kernels_for
-from pyg_ext.ops.saving import check_saved, signature_of
 from pyg_ext.ops.structures import Structure
 
 Tensors = Sequence[Tensor | None]
@@ -48,6 +49,9 @@ class Operation(ABC):
 
     def __call__(self, structure: Structure | None, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         """The outputs have the dtype of the first input."""
+        if not torch.compiler.is_compiling() and is_capturing():
+            with paused(inputs):
+                return self(structure, *inputs)
         main = inputs[0]
         assert main is not None
         if structure is not None:

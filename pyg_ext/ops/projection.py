@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import kernel_obstacle, load_kernels, reason_for_stock
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import kernel_obstacle, load_kernels, reason_for_stock
 from pyg_ext.ops.sparse import entries
 from pyg_ext.ops.structures import Edges
 

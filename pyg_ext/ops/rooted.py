@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from pyg_ext.fusion.routing import kernel_obstacle
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.operation import Operation, Tensors
-from pyg_ext.ops.routing import kernel_obstacle
 from pyg_ext.ops.structures import Edges
 
 _BLOCK_VALUES = 2**18

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import current_route, kernel_obstacle, load_kernels
 from pyg_ext.graph import check_ptr, derive
-from pyg_ext.ops.routing import current_route, kernel_obstacle, load_kernels
 
 
 def entries(matrix: Tensor, distinct: bool = False) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import is_transformed
 from pyg_ext.graph import (
     Csr,
     EdgeList,
@@ -20,7 +21,6 @@ from pyg_ext.graph import (
     derive,
 )
 from pyg_ext.kernels.interface import Kernels
-from pyg_ext.ops.routing import is_transformed
 
 _MAX_SEGMENTS_PER_ELEMENT = 8
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import current_route, kernel_obstacle
 from pyg_ext.kernels.interface import Message
-from pyg_ext.ops.routing import current_route, kernel_obstacle
 from pyg_ext.ops.structures import Edges
 
 _MAX_VALUES = 24_000  # edges × width, counting an edge's indices as four values, except at width 1

@@ -10,9 +10,9 @@ import torch
 
 import pyg_ext
 from pyg_ext import nn, ops
+from pyg_ext.fusion.routing import load_kernels
 from pyg_ext.kernels.interface import Form
 from pyg_ext.kernels.selftest import SelfTest
-from pyg_ext.ops.routing import load_kernels
 from tests.kernels.test_cuda_kernels import ALL, NONE, check_everything, poisoned_memory
 from tests.kernels.test_parity import check_attention
 from tests.support import assert_agree, random_edges, with_gradients

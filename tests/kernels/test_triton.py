@@ -18,9 +18,10 @@ import pytest
 import torch
 
 from pyg_ext import ops
+from pyg_ext.fusion import admission, routing
 from pyg_ext.kernels import selftest
 from pyg_ext.kernels.interface import Dropout
-from pyg_ext.ops import admission, operation, routing
+from pyg_ext.ops import operation
 from tests.kernels import test_cuda_kernels as corners
 from tests.kernels import test_parity as parity
 from tests.support import SMALL_SHAPE, assert_agree, random_edges

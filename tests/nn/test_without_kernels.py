@@ -8,7 +8,7 @@ import torch
 
 import pyg_ext
 from pyg_ext import nn, ops
-from pyg_ext.ops import admission, routing
+from pyg_ext.fusion import admission, routing
 from tests.nn.twins import ATTENTION, LAYERS, NODES, WIDTH, assert_same, build, sample, twins
 from tests.support import assert_agree, largest_allocation, random_edges
 

@@ -3,7 +3,7 @@
 import pytest
 
 import pyg_ext
-from pyg_ext.ops import routing
+from pyg_ext.fusion import routing
 
 
 def test_backend_nests_restores_and_refuses_unknown_names():

@@ -82,7 +82,9 @@ def _direct(name: str) -> Callable[..., Value]:
 
 # By torch's names, with its arguments. The same name with an underscore works in place.
 FORMULAS: dict[str, Callable[..., Value]] = {
-    **{name: _direct(name) for name in ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf")},
+    **{
+        name: _direct(name) for name in ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf")
+    },
     "add": lambda input, other, *, alpha=1: apply("add", input, other if alpha == 1 else other * alpha),
     "sub": lambda input, other, *, alpha=1: apply("sub", input, other if alpha == 1 else other * alpha),
     "__rsub__": lambda input, other: apply("sub", other, input),
@@ -138,10 +140,16 @@ def combine(
     lazies = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
     lead = max(lazies, key=lambda lazy: (lazy.recording.value.per_edge, constant_of(lazy.recording.value) is None))
     axis = lead.recording.axis + len(shape) - lead.dim()
-    if math.prod(shape) > MAX_WIDTH * shape[axis] or 0 in shape or (in_place and (shape, dtype) != (tensors[0].shape, tensors[0].dtype)):
+    if (
+        math.prod(shape) > MAX_WIDTH * shape[axis]
+        or 0 in shape
+        or (in_place and (shape, dtype) != (tensors[0].shape, tensors[0].dtype))
+    ):
         raise Unfused
     device, per_edge = lead.device, lead.recording.value.per_edge
-    terms = [value_of(tape, each, shape, axis, device, per_edge) if isinstance(each, Tensor) else each for each in operands]
+    terms = [
+        value_of(tape, each, shape, axis, device, per_edge) if isinstance(each, Tensor) else each for each in operands
+    ]
     result = tape.wrap(by_parts(formula, terms), shape, axis, dtype, device)  # type: ignore[arg-type]
     return replace(tape, tensors[0], result) if in_place else result
 
@@ -173,7 +181,9 @@ def _rule(formula: Callable[..., Value], is_condition: bool, in_place: bool) -> 
     def rule(tape: Tape, function: Function, *args: object, **kwargs: object) -> Tensor:
         dtype = result_dtype(function, args, kwargs)
         writes = bool(kwargs.pop("inplace", in_place))
-        if not (is_condition or dtype.is_floating_point) or any(isinstance(x, complex) for x in (*args, *kwargs.values())):
+        if not (is_condition or dtype.is_floating_point) or any(
+            isinstance(x, complex) for x in (*args, *kwargs.values())
+        ):
             raise Unfused
 
         def applied(*terms: object) -> Value:

@@ -24,7 +24,12 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
     ids = internals.unwrapped_index(ids) if isinstance(ids, Tensor) else None
     if ids is None or not is_ordinary(ids) or ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
         raise Unfused
-    if ids.device != data.device or min(ids.size(0), num_rows) < 2 or not 0 < width <= MAX_WIDTH or not data.is_floating_point():
+    if (
+        ids.device != data.device
+        or min(ids.size(0), num_rows) < 2
+        or not 0 < width <= MAX_WIDTH
+        or not data.is_floating_point()
+    ):
         raise Unfused
     if not (is_due or defers(data, ids.size(0), width)):
         raise Unfused
@@ -108,7 +113,11 @@ def _scatter(
     tape: Tape, function: Function, out: Tensor, dim: int, ids: Tensor, src: Tensor, how: str, include_self: bool = True
 ) -> Tensor:
     axis = _axis(out, dim)
-    if not isinstance(src, Tensor) or how not in _REDUCERS or (src.dtype, src.device, src.dim()) != (out.dtype, out.device, out.dim()):
+    if (
+        not isinstance(src, Tensor)
+        or how not in _REDUCERS
+        or (src.dtype, src.device, src.dim()) != (out.dtype, out.device, out.dim())
+    ):
         raise Unfused
     if row_shape(src.shape, axis) != row_shape(out.shape, axis) or (src.size(axis),) != ids.shape:
         raise Unfused
@@ -178,9 +187,19 @@ def _scatter_add(tape: Tape, function: Function, input: Tensor, dim: int, index:
 
 @register("scatter_reduce", "scatter_reduce_", starts=True)
 def _scatter_reduce(
-    tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+    tape: Tape,
+    function: Function,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
 ) -> Tensor:
-    return _scatter(tape, function, input, dim, _line_of(index, input.shape, _axis(input, dim)), src, reduce, include_self)
+    return _scatter(
+        tape, function, input, dim, _line_of(index, input.shape, _axis(input, dim)), src, reduce, include_self
+    )
 
 
 @register("index_add", "index_add_", starts=True)
@@ -190,13 +209,23 @@ def _index_add(tape: Tape, function: Function, input: Tensor, dim: int, index: T
 
 @register("index_reduce", "index_reduce_", starts=True)
 def _index_reduce(
-    tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+    tape: Tape,
+    function: Function,
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
 ) -> Tensor:
     return _scatter(tape, function, input, dim, index, source, "" if reduce == "sum" else reduce, include_self)
 
 
 @register("index_put", "index_put_", starts=True)
-def _index_put(tape: Tape, function: Function, input: Tensor, indices: tuple[Tensor, ...], values: Tensor, accumulate: bool = False) -> Tensor:
+def _index_put(
+    tape: Tape, function: Function, input: Tensor, indices: tuple[Tensor, ...], values: Tensor, accumulate: bool = False
+) -> Tensor:
     if not accumulate or len(indices) != 1:
         raise Unfused
     return _scatter(tape, function, input, 0, cast(Tensor, indices[0]), values, "sum")

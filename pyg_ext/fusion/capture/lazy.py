@@ -65,6 +65,7 @@ class Recording:
 
 class Lazy(Tensor):
     recording: Recording
+    becomes_plain = True  # which is all that the kernels need to know
 
     @classmethod
     def __torch_function__(  # type: ignore[override]

@@ -18,7 +18,13 @@ _MAX_COLUMNS = 16  # of edge features that a kernel multiplies itself
 
 @register(torch.nn.functional.linear, starts=True)
 def _linear(tape: Tape, function: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not (is_ordinary(weight) and weight.dim() == 2 and input.dim() >= 2 and input.size(-1) == weight.size(1) and weight.numel()):
+    if not (
+        is_ordinary(weight)
+        and weight.dim() == 2
+        and input.dim() >= 2
+        and input.size(-1) == weight.size(1)
+        and weight.numel()
+    ):
         raise Unfused
     if bias is not None and not (is_ordinary(bias) and bias.shape == weight.shape[:1] and bias.device == weight.device):
         raise Unfused
@@ -28,7 +34,12 @@ def _linear(tape: Tape, function: Function, input: Tensor, weight: Tensor, bias:
         tape.materialize([input])
     if isinstance(input, Lazy):
         value, axis = input.recording.value, input.recording.axis
-    elif is_ordinary(input) and input.dim() == 2 and input.size(0) in tape.edge_counts and _is_narrow_input(input, weight):
+    elif (
+        is_ordinary(input)
+        and input.dim() == 2
+        and input.size(0) in tape.edge_counts
+        and _is_narrow_input(input, weight)
+    ):
         value, axis = tape.watch.borrow(input, 0), 0
     elif is_ordinary(input):
         return tape.linear(input, weight, bias)
@@ -43,17 +54,26 @@ def _linear(tape: Tape, function: Function, input: Tensor, weight: Tensor, bias:
     if not all(_can_map(part, weight, value.width == weight.size(1)) for part in parts):
         raise Unfused
     terms = []
-    for part, block in zip(parts, weight.split([part.width for part in parts], 1) if len(parts) > 1 else [weight], strict=True):
+    for part, block in zip(
+        parts, weight.split([part.width for part in parts], 1) if len(parts) > 1 else [weight], strict=True
+    ):
         term, bias = _map(tape, part, block, bias, like)
         terms.append(term)
     if bias is not None:
         terms.append(tape.watch.borrow(bias, None))
-    return tape.wrap(functools.reduce(Value.__add__, terms), (*input.shape[:-1], weight.size(0)), axis, dtype, input.device)
+    return tape.wrap(
+        functools.reduce(Value.__add__, terms), (*input.shape[:-1], weight.size(0)), axis, dtype, input.device
+    )
 
 
 @register("matmul", "mm", "__matmul__", starts=True)
 def _matmul(tape: Tape, function: Function, input: Tensor, other: Tensor) -> Tensor:
-    if not isinstance(input, Tensor) or not is_ordinary(other) or other.dim() != 2 or (function.__name__ == "mm" and input.dim() != 2):
+    if (
+        not isinstance(input, Tensor)
+        or not is_ordinary(other)
+        or other.dim() != 2
+        or (function.__name__ == "mm" and input.dim() != 2)
+    ):
         raise Unfused
     return _linear(tape, function, input, other.t())
 
@@ -63,7 +83,11 @@ def _parts(value: Value) -> tuple[Value, ...]:
 
 
 def _is_narrow_input(x: Tensor, weight: Tensor) -> bool:
-    return x.size(1) <= _MAX_COLUMNS and weight.size(0) >= max(WIDE, 2 * x.size(1)) and not (x.requires_grad and torch.is_grad_enabled())
+    return (
+        x.size(1) <= _MAX_COLUMNS
+        and weight.size(0) >= max(WIDE, 2 * x.size(1))
+        and not (x.requires_grad and torch.is_grad_enabled())
+    )
 
 
 def _can_map(part: Value, weight: Tensor, is_one_row: bool) -> bool:
@@ -77,7 +101,9 @@ def _map(tape: Tape, part: Value, weight: Tensor, bias: Tensor | None, like: Ten
     if is_wide(part):  # each of the few results is a sum within the row
         return fold_inner(repeat(part, weight.numel()) * tape.watch.borrow(weight, None), weight.size(0)), bias
     if part.op == "input" and _is_narrow_input(_tensor_of(tape, part, like), weight):
-        return product_by_columns(part, [input_of(Operand(row)) for row in weight.t().contiguous().clone().split(1)]), bias
+        return product_by_columns(
+            part, [input_of(Operand(row)) for row in weight.t().contiguous().clone().split(1)]
+        ), bias
     return _dense(tape, part, weight, bias, like), None
 
 

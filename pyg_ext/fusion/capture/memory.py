@@ -29,7 +29,10 @@ class Watch:
     """It refers to nothing strongly but the indices, so it keeps no activation alive."""
 
     def __init__(self) -> None:
-        self.inputs: dict[weakref.ref[UntypedStorage], dict[Hashable, tuple[weakref.ref[Tensor], weakref.ref[Value], weakref.ref[Operand]]]] = {}
+        self.inputs: dict[
+            weakref.ref[UntypedStorage],
+            dict[Hashable, tuple[weakref.ref[Tensor], weakref.ref[Value], weakref.ref[Operand]]],
+        ] = {}
         self.indices: dict[weakref.ref[UntypedStorage], dict[Hashable, Index | None]] = {}
 
     def borrow(self, tensor: Tensor, axis: int | None, is_wide: bool = False) -> Value:
@@ -83,7 +86,9 @@ class Watch:
                             operand.own()
 
     @staticmethod
-    def _of(entries: dict[weakref.ref[UntypedStorage], dict[Hashable, Entry]], storage: UntypedStorage) -> dict[Hashable, Entry]:
+    def _of(
+        entries: dict[weakref.ref[UntypedStorage], dict[Hashable, Entry]], storage: UntypedStorage
+    ) -> dict[Hashable, Entry]:
         return entries.setdefault(weakref.ref(storage, entries.pop), {})
 
 
@@ -94,4 +99,8 @@ def _version(tensor: Tensor) -> int | None:
 @functools.lru_cache(maxsize=4096)
 def _writes(function: Function) -> bool:
     name = getattr(function, "__name__", "")
-    return name in _WRITERS or (name.endswith("_") and not name.endswith("__")) or isinstance(function, internals.OPERATORS)
+    return (
+        name in _WRITERS
+        or (name.endswith("_") and not name.endswith("__"))
+        or isinstance(function, internals.OPERATORS)
+    )

@@ -30,7 +30,11 @@ class _Mode(TorchFunctionMode):
         self.tape = tape
 
     def __torch_function__(
-        self, func: Function, types: Sequence[type], args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+        self,
+        func: Function,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs, tape = kwargs or {}, self.tape
         if torch.compiler.is_compiling() or is_metadata(func):
@@ -58,6 +62,10 @@ class _Mode(TorchFunctionMode):
         )
 
 
+def is_capturing() -> bool:
+    return _active.tape is not None
+
+
 def active_tape() -> Tape | None:
     """That of this thread's captured call, if what runs now may join it."""
     tape = _active.tape
@@ -83,7 +91,7 @@ def capture(linear: Linear) -> Iterator[Tape]:
 
 @contextmanager
 def paused(*nested: object) -> Iterator[None]:
-    """For our own layers, which write to none of their arguments, and which the mode would only slow down."""
+    """For our own operations, which write to none of their arguments, and which the mode would only slow down."""
     materialize(nested)
     outer, _active.tape = _active.tape, None
     try:

@@ -33,7 +33,11 @@ def register(*functions: object, starts: bool = False) -> Callable[[Rule], Rule]
     def add(rule: Rule) -> Rule:
         for function in functions:
             is_name = isinstance(function, str)
-            found = [getattr(home, str(function)) for home in _HOMES if hasattr(home, str(function))] if is_name else [function]
+            found = (
+                [getattr(home, str(function)) for home in _HOMES if hasattr(home, str(function))]
+                if is_name
+                else [function]
+            )
             RULES.update(dict.fromkeys(found, rule))
             STARTERS.update(found if starts else ())
         return rule
@@ -42,14 +46,21 @@ def register(*functions: object, starts: bool = False) -> Callable[[Rule], Rule]
 
 
 def is_ordinary(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and internals.has_memory(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return (
+        isinstance(tensor, Tensor)
+        and internals.has_memory(tensor)
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
 
 
 def row_shape(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], *shape[axis + 1 :])
 
 
-def value_of(tape: Tape, tensor: Tensor, shape: Sequence[int], axis: int, device: torch.device, per_edge: bool) -> Value:
+def value_of(
+    tape: Tape, tensor: Tensor, shape: Sequence[int], axis: int, device: torch.device, per_edge: bool
+) -> Value:
     """`tensor`, broadcast to `shape` in all dimensions but `axis`."""
     own_axis, target = axis - len(shape) + tensor.dim(), row_shape(shape, axis)
     if isinstance(tensor, Lazy):
@@ -70,7 +81,11 @@ def value_of(tape: Tape, tensor: Tensor, shape: Sequence[int], axis: int, device
         return _broadcast(value, row_shape(tensor.shape, own_axis), target)
     if tensor.numel() not in (1, math.prod(target)):  # a shared row is small, and at its full width it fits any grid
         tensor = tensor.expand(*shape[:axis], 1, *shape[axis + 1 :])
-    return _broadcast(tape.watch.borrow(tensor, None), (), target) if tensor.numel() == 1 else tape.watch.borrow(tensor, None)
+    return (
+        _broadcast(tape.watch.borrow(tensor, None), (), target)
+        if tensor.numel() == 1
+        else tape.watch.borrow(tensor, None)
+    )
 
 
 def _exact_float(tensor: Tensor) -> torch.dtype:

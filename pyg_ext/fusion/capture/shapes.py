@@ -94,7 +94,11 @@ def _view_like(tape: Tape, function: Function, input: Tensor, other: Tensor) -> 
 @register("repeat", "tile", "repeat_interleave", "flip", "roll")
 def _rearrange(tape: Tape, function: Function, input: Lazy, *args: object, **kwargs: object) -> Tensor:
     """A tensor of three rows shows whether the rows stay apart."""
-    if not isinstance(input, Lazy) or list(tensors_in((args, kwargs))) or function.__name__ == "roll" and len(args) + len(kwargs) < 2:
+    if (
+        not isinstance(input, Lazy)
+        or list(tensors_in((args, kwargs)))
+        or (function.__name__ == "roll" and len(args) + len(kwargs) < 2)
+    ):
         raise Unfused
     axis, width = input.recording.axis, input.recording.value.width
     rows = column_numbers((3, *row_shape(input.shape, axis))).movedim(0, axis)
@@ -140,10 +144,16 @@ def _joined(function: Function, shapes: tuple[tuple[int, ...], ...], dim: int) -
     return numbers.shape, tuple(numbers.flatten().tolist())
 
 
-def _fold(tape: Tape, input: Lazy, dim: object, keepdim: bool, finish: Callable[[Value, int], Value], squares: bool = False) -> Tensor:
+def _fold(
+    tape: Tape, input: Lazy, dim: object, keepdim: bool, finish: Callable[[Value, int], Value], squares: bool = False
+) -> Tensor:
     """`finish` gets the sum along `dim`, and the number of its terms."""
     dims = list(dim) if isinstance(dim, Sequence) else [dim]
-    if not (dims and all(isinstance(at, int) and -input.dim() <= at < input.dim() for at in dims) and input.is_floating_point()):
+    if not (
+        dims
+        and all(isinstance(at, int) and -input.dim() <= at < input.dim() for at in dims)
+        and input.is_floating_point()
+    ):
         raise Unfused
     summed, axis, value = {cast(int, at) % input.dim() for at in dims}, input.recording.axis, input.recording.value
     if axis in summed or len(summed) < len(dims):
@@ -156,16 +166,24 @@ def _fold(tape: Tape, input: Lazy, dim: object, keepdim: bool, finish: Callable[
         value = select(value, tuple(column_numbers([size for _, size in sizes]).permute(last).flatten().tolist()))
     result = finish(fold(value * value if squares else value, value.width // count), count)
     shape = [1 if at in summed else size for at, size in enumerate(input.shape) if keepdim or at not in summed]
-    dtype = torch.float32 if input.is_cuda and internals.is_any_autocast_enabled() and input.element_size() < 4 else input.dtype
+    dtype = (
+        torch.float32
+        if input.is_cuda and internals.is_any_autocast_enabled() and input.element_size() < 4
+        else input.dtype
+    )
     return tape.wrap(result, shape, axis if keepdim else axis - sum(at < axis for at in summed), dtype, input.device)
 
 
 @register("sum", "mean")
-def _sum(tape: Tape, function: Function, input: Lazy, dim: object = None, keepdim: bool = False, *, axis: object = None) -> Tensor:
+def _sum(
+    tape: Tape, function: Function, input: Lazy, dim: object = None, keepdim: bool = False, *, axis: object = None
+) -> Tensor:
     averages = function.__name__ == "mean"
     if averages and input.is_cuda and internals.is_any_autocast_enabled() and input.element_size() < 4:
         raise Unfused  # unlike a sum, it keeps its dtype
-    return _fold(tape, input, axis if dim is None else dim, keepdim, lambda total, count: total / count if averages else total)
+    return _fold(
+        tape, input, axis if dim is None else dim, keepdim, lambda total, count: total / count if averages else total
+    )
 
 
 @register("norm", torch.linalg.norm, torch.linalg.vector_norm)
@@ -181,7 +199,13 @@ def _norm(
     *,
     ord: object = 2,
 ) -> Tensor:
-    if p not in (2, "fro", None) or ord not in (2, None) or not isinstance(dim, int) or out is not None or dtype is not None:
+    if (
+        p not in (2, "fro", None)
+        or ord not in (2, None)
+        or not isinstance(dim, int)
+        or out is not None
+        or dtype is not None
+    ):
         raise Unfused
 
     def root(total: Value, count: int) -> Value:

@@ -26,7 +26,11 @@ from pyg_ext.fusion.rewrites import is_wide, select
 from pyg_ext.fusion.routing import give_way
 
 # A stop is blamed on the first line outside these.
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(internals.__file__) + os.sep, contextlib.__file__)
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(internals.__file__) + os.sep,
+    contextlib.__file__,
+)
 _RECENT_INDICES = 16
 
 
@@ -40,6 +44,7 @@ class Log:
 
     fused: dict[str, None] = field(default_factory=dict)
     stops: dict[str, None] = field(default_factory=dict)
+    skipped: str | None = None  # why the call was not captured
     # The next call finds these again, even if it makes their tensors anew.
     indices: deque[Index] = field(default_factory=lambda: deque(maxlen=_RECENT_INDICES))
 
@@ -55,7 +60,12 @@ class Context(NamedTuple):
     @classmethod
     def current(cls) -> "Context":
         stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        return cls(internals.saved_tensors_hooks(), internals.is_forward_grad_enabled(), torch.is_inference_mode_enabled(), stream)
+        return cls(
+            internals.saved_tensors_hooks(),
+            internals.is_forward_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            stream,
+        )
 
 
 class Tape:
@@ -73,7 +83,9 @@ class Tape:
 
     def wrap(self, value: Value, shape: Sequence[int], axis: int, dtype: torch.dtype, device: torch.device) -> Lazy:
         """A new contiguous tensor. Its value is one that no other tensor has."""
-        value = Value("copy", (value if torch.is_grad_enabled() else detach(value),), shape[axis], value.width)
+        value = value if torch.is_grad_enabled() else detach(value)
+        is_join = value.op == "join" and value.length == shape[axis]  # rules look for those at the top
+        value = Value(value.op if is_join else "copy", value.args if is_join else (value,), shape[axis], value.width)
         lazy = new_lazy(Recording(self, value, axis), twin_of(tuple(shape)), dtype, device)
         self._hold(lazy)
         return lazy
@@ -95,9 +107,13 @@ class Tape:
             view.recording = fresh.recording
         lazy.recording.views = [weakref.ref(view) for view in views]
 
-    def view(self, base: Lazy, like: Tensor, axis: int, columns: tuple[int, ...] | None, replay: Function, is_detached: bool) -> Lazy:
+    def view(
+        self, base: Lazy, like: Tensor, axis: int, columns: tuple[int, ...] | None, replay: Function, is_detached: bool
+    ) -> Lazy:
         value = base.recording.value if columns is None else select(base.recording.value, columns)
-        recording = Recording(self, detach(value) if is_detached else value, axis, base=base, columns=columns, is_detached=is_detached)
+        recording = Recording(
+            self, detach(value) if is_detached else value, axis, base=base, columns=columns, is_detached=is_detached
+        )
         recording.replay = replay  # type: ignore[assignment]
         view = new_lazy(recording, like, base.dtype, base.device)
         base.recording.views.append(weakref.ref(view))
@@ -163,7 +179,9 @@ class Tape:
             if type(root) is Lazy:
                 group = [root, *self._siblings(root)]
                 like = max(map(_like, group), key=Tensor.element_size)
-                for lazy, matrix in zip(group, self.evaluate([each.recording.value for each in group], like), strict=True):
+                for lazy, matrix in zip(
+                    group, self.evaluate([each.recording.value for each in group], like), strict=True
+                ):
                     self._settle(lazy, _shaped(matrix, lazy))
 
     def _siblings(self, root: Lazy) -> list[Lazy]:

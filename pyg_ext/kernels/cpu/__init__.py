@@ -14,8 +14,8 @@ from pyg_ext.kernels.cpu.building import build_graph, fingerprint, group, invers
 from pyg_ext.kernels.cpu.comparing import extremes, extremes_backward, segment_argmax
 from pyg_ext.kernels.cpu.dropping import dropout
 from pyg_ext.kernels.cpu.memory import empty_like
-from pyg_ext.kernels.cpu.programs import run_program, scatters
 from pyg_ext.kernels.cpu.products import MIN_MATMUL_WORK, column_sums, matmul, segment_dots, segment_dots_backward
+from pyg_ext.kernels.cpu.programs import run_program, scatters
 from pyg_ext.kernels.cpu.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cpu.softmax import segment_softmax, segment_softmax_backward
 
@@ -32,6 +32,7 @@ __all__ = [
     "column_sums",
     "dropout",
     "edge_gradients",
+    "empty_like",
     "extremes",
     "extremes_backward",
     "fingerprint",
@@ -41,13 +42,12 @@ __all__ = [
     "moments",
     "node_scores",
     "node_scores_backward",
+    "run_program",
+    "scatters",
     "segment_argmax",
     "segment_dots",
     "segment_dots_backward",
     "segment_softmax",
     "segment_softmax_backward",
     "unchanged",
-    "run_program",
-    "scatters",
-    "empty_like",
 ]

@@ -116,7 +116,9 @@ class Emitter:
         builder, (column, width) = self.builder, step.column
 
         def access(row: ir.Value) -> Access:
-            return self.access(self.tensors[step.source], Axes.NONE, builder.add(builder.mul(row, INT64(width)), INT64(column)), at)
+            return self.access(
+                self.tensors[step.source], Axes.NONE, builder.add(builder.mul(row, INT64(width)), INT64(column)), at
+            )
 
         if step.place in at.upcoming and column in (0, width - 1):
             fetch_lines(builder, access(at.upcoming[step.place]).start, [INT64(0)])

@@ -36,7 +36,9 @@ class Lanes:
 
     def call(self, intrinsic: str, *others: "Lanes | float") -> "Lanes":
         kind, operands = self.value.type, (self.like(other).value for other in others)
-        return Lanes(self.builder, call_llvm(self.builder, f"llvm.{intrinsic}.{mangled(kind)}", kind, self.value, *operands))
+        return Lanes(
+            self.builder, call_llvm(self.builder, f"llvm.{intrinsic}.{mangled(kind)}", kind, self.value, *operands)
+        )
 
     def compare(self, sign: str, other: "Lanes | float") -> "Lanes":
         return Lanes(self.builder, self.builder.fcmp_ordered(sign, self.value, self.like(other).value))
@@ -133,7 +135,9 @@ def _erfcx_coefficients(degree: int) -> list[float]:
 
 def erf(x: Lanes) -> Lanes:
     terms = range(10 if x.is_single else 18)
-    near_zero = x * (x * x).polynomial([(-1) ** n * 2 / (math.pi**0.5 * math.factorial(n) * (2 * n + 1)) for n in terms])
+    near_zero = x * (x * x).polynomial(
+        [(-1) ** n * 2 / (math.pi**0.5 * math.factorial(n) * (2 * n + 1)) for n in terms]
+    )
     size = abs(x).unless(abs(x) > 6, 6)
     tail = exp(-(size * size)) * (x.like(2.4) / size - 1.4).polynomial(_erfcx_coefficients(9 if x.is_single else 24))
     return (-tail + 1).call("copysign", x).unless(size < 1, near_zero)

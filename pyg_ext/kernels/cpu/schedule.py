@@ -115,7 +115,9 @@ class Schedule:
                 for number, value in zip(numbers, values, strict=True):
                     if number in totals:
                         combine = FUNCTIONS[REDUCERS[str(outputs[number].reducer)].combine]
-                        builder.store(combine(Lanes(builder, builder.load(totals[number])), value).value, totals[number])
+                        builder.store(
+                            combine(Lanes(builder, builder.load(totals[number])), value).value, totals[number]
+                        )
                     else:
                         self._write_edge(number, value, row, edge)
             for number, total in totals.items():

@@ -206,7 +206,9 @@ def exp_terms(builder: ir.IRBuilder, x: ir.Value, halves: bool = False) -> tuple
     series = 1 / math.factorial(degree)
     for power in reversed(range(degree)):
         series = multiply_add(series, r, 1 / math.factorial(power))
-    return series, builder.bitcast(builder.shl(builder.bitcast(rounded, integers), filled(integers, mantissa_bits)), x.type)
+    return series, builder.bitcast(
+        builder.shl(builder.bitcast(rounded, integers), filled(integers, mantissa_bits)), x.type
+    )
 
 
 @intrinsic
@@ -223,7 +225,9 @@ def exp(typing: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
-def noise(builder: ir.IRBuilder, seeds: Sequence[ir.Value], row: ir.Value, first: ir.Value, offsets: ir.Value) -> ir.Value:
+def noise(
+    builder: ir.IRBuilder, seeds: Sequence[ir.Value], row: ir.Value, first: ir.Value, offsets: ir.Value
+) -> ir.Value:
     """`reference.noise` of one row, in the columns `first + offsets`."""
     row_seed, column_seed, row, first = (builder.trunc(value, INT32) for value in (*seeds, row, first))
 

@@ -1,11 +1,13 @@
-"""Turns the stock layers of a model into ours."""
+"""Turns the stock layers of a model into ours, and has the rest captured."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 from torch_geometric import nn as pyg
 
+from pyg_ext.dropin.captured import captured_class, is_captured
 from pyg_ext.nn.dropout import Dropout
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gatv2_conv import GATv2Conv
@@ -30,44 +32,50 @@ _OURS: dict[type, type] = {
 }
 
 
+# Captured when the module that calls them is. Their exact classes matter to torch, to PyG and to our own layers.
+_PARTS = ("torch.", "pyg_ext.", "torch_geometric.nn.dense.", "torch_geometric.nn.aggr.", "torch_geometric.nn.norm.")
+
+
 class Decision(NamedTuple):
     """What `accelerate` did with one module."""
 
     name: str  # as in `named_modules`
     kind: str  # its class
-    swapped: bool
-    reason: str | None  # why it was left; or why, though swapped, it passes messages for now
+    swapped: bool  # whether it became one of our layers
+    reason: str | None  # why not; or why, though swapped, it passes messages for now
+    captured: bool = False  # whether its own code is fused as it runs
 
     def __str__(self) -> str:
-        line = f"{'swapped' if self.swapped else 'left':7} {self.name or '(the model)'} ({self.kind})"
-        if self.reason is None:
-            return line
-        return f"{line}{', but not fused' if self.swapped else ''}: {self.reason}"
+        verb = "captured" if self.captured else "swapped" if self.swapped else "left"
+        line = f"{verb:7} {self.name or '(the model)'} ({self.kind})"
+        return line if self.reason is None else f"{line}: {self.reason}"
 
 
 def accelerate(model: Model, *, report: Callable[[Decision], object] | None = None) -> Model:
-    """Makes each stock `GCNConv`, `GATConv`, `GATv2Conv`, `SAGEConv`, `GINConv`, `GraphConv`, `LGConv` and
-    `torch.nn.Dropout` in `model` one of ours, and returns `model`.
+    """Fuses the message passing in `model`, in place, and returns `model`.
 
-    Only the class of each module changes, so parameters, hooks, modes, `state_dict` keys and every reference to the
-    module stay as they are. Subclasses are left alone.
+    Each stock `GCNConv`, `GATConv`, `GATv2Conv`, `SAGEConv`, `GINConv`, `GraphConv`, `LGConv` and `torch.nn.Dropout`
+    becomes one of ours. Any other layer, and any module that indexes and scatters by hand, keeps its own code, which
+    is captured as it runs. Only the class of a module changes, to a subclass of the same name. Parameters, hooks,
+    modes, `state_dict` keys and every reference to the module stay as they are.
 
     Args:
         model: Any module.
-        report: Called with a `Decision` for each graph layer and dropout. `report=print` lists them.
+        report: Called with a `Decision` for each graph layer and dropout. `report=print` lists them. After a call,
+            `pyg_ext.report(model)` says what was fused.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"'model' must be a torch.nn.Module, but is a {type(model).__name__}")
     for name, module in model.named_modules():
-        if not isinstance(module, (pyg.MessagePassing, torch.nn.Dropout)):
-            continue
         reason = _reason_to_leave(module)
         swaps = reason is None
         if swaps:
             _swap(module)
             reason = module._need_for_messages() if isinstance(module, Layer) else None
-        if report is not None:
-            report(Decision(name, type(module).__name__, swaps, reason))
+        if _needs_capture(module):
+            module.__class__ = captured_class(type(module))
+        if report is not None and isinstance(module, (pyg.MessagePassing, torch.nn.Dropout)):
+            report(Decision(name, type(module).__name__, swaps, reason, is_captured(module)))
     return model
 
 
@@ -80,6 +88,13 @@ def _reason_to_leave(module: torch.nn.Module) -> str | None:
         if isinstance(module, stock):
             return f"it is a subclass of {stock.__name__}, and may compute something else"
     return "pyg_ext has no such layer"
+
+
+def _needs_capture(module: torch.nn.Module) -> bool:
+    if is_captured(module) or is_parametrized(module):  # torch finds its way back by the first base of the class
+        return False
+    passes_messages = isinstance(module, Layer) and module._need_for_messages() is not None
+    return passes_messages or not type(module).__module__.startswith(_PARTS)
 
 
 def _swap(module: Any) -> None:

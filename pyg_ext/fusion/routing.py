@@ -4,19 +4,25 @@ import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, cast, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from pyg_ext import internals
+from pyg_ext.fusion import admission
+from pyg_ext.internals import is_exporting, is_transformed
+from pyg_ext.kernels import eager
 from pyg_ext.kernels.interface import Kernels
-from pyg_ext.ops import admission
+from pyg_ext.kernels.program import Operands, Program
 
 Route = Literal["auto", "messages", "reference", "fused"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Below either, capturing a call costs more than it saves.
+MIN_EDGES = 4096
+MIN_VALUES = 1 << 19  # edges × width
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
 _warned: set[str] = set()
@@ -76,13 +82,9 @@ def kernels_for(data: Tensor) -> Kernels | None:
 
 def kernel_obstacle(data: Tensor) -> str | None:
     """Why no kernel can run on `data` just now, if so."""
-    if is_exporting():
-        return "an exported program must run without this package"
-    if torch.jit.is_tracing():
-        return "torch.jit.trace would bake this graph into the model"
-    if is_transformed():
-        return "torch.func transforms and forward-mode derivatives need plain torch"
-    if type(data) not in PLAIN_TYPES:
+    if obstacle := _obstacle_of_the_moment():
+        return obstacle
+    if type(data) not in PLAIN_TYPES and not hasattr(data, "becomes_plain"):
         return f"the kernels take plain tensors, not a {type(data).__name__}"
     if data.dtype not in _FLOATS:
         return f"the kernels take floating-point tensors, not {data.dtype}"
@@ -93,10 +95,7 @@ def reason_for_stock(data: Tensor) -> str | None:
     """Why `data` has no kernels, in the cases where a layer then takes PyG's own route."""
     if _choice.route in ("messages", "reference"):
         return None  # nobody asks for kernels, so nothing is tested and nobody is warned
-    if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
-        # Selective checkpointing replays torch's operations, our allocations too, and would miss what fills them.
-        return "a dispatch mode, such as selective checkpointing, must see every operation"
-    return device_obstacle(data.device, data.dtype if data.dtype in _FLOATS else torch.float32)
+    return _dispatch_obstacle() or device_obstacle(data.device, data.dtype if data.dtype in _FLOATS else torch.float32)
 
 
 @torch.compiler.assume_constant_result
@@ -112,13 +111,53 @@ def device_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
     return obstacle
 
 
-def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+def capture_obstacle(longest: int) -> str | None:
+    """Why a call is not captured, if so. `longest` is the greatest size of any tensor that it is given."""
+    if _choice.route in ("messages", "reference"):
+        return f"backend('{_choice.route}') is in force"
+    if _choice.route == "auto" and longest < MIN_EDGES:
+        return f"the graph has under {MIN_EDGES:,} edges, where stock's code is quicker"
+    if internals.is_dynamo_watching():
+        return "torch.compile is at work"
+    if obstacle := _obstacle_of_the_moment() or _dispatch_obstacle():
+        give_way(obstacle)
+    return obstacle
 
 
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def may_capture() -> bool:
+    """Whether a captured call may record an operation just now."""
+    is_off = _choice.route in ("messages", "reference") or internals.is_dynamo_watching()
+    return not (is_off or _obstacle_of_the_moment() or _dispatch_obstacle())
+
+
+def defers(data: Tensor, num_edges: int, width: int) -> bool:
+    """Whether a gather or a scatter of this size starts an expression."""
+    is_large = num_edges >= MIN_EDGES and num_edges * width >= MIN_VALUES
+    return (is_large or _choice.route == "fused") and data.is_cpu and is_fused(data)
+
+
+def program_runner(like: Tensor, tensors: Sequence[Tensor]) -> Callable[[Program, Operands, Tensor], list[Tensor]]:
+    """What runs the programs of a plan on `tensors`."""
+    if is_transformed() or not all([internals.has_memory(x) for x in tensors]):
+        return eager.run_program
+    return load_kernels(like.device.type).run_program
+
+
+def _obstacle_of_the_moment() -> str | None:
+    if is_exporting():
+        return "an exported program must run without this package"
+    if torch.jit.is_tracing():
+        return "torch.jit.trace would bake this graph into the model"
+    if is_transformed():
+        return "torch.func transforms and forward-mode derivatives need plain torch"
+    return None
+
+
+def _dispatch_obstacle() -> str | None:
+    if not torch.compiler.is_compiling() and internals.has_dispatch_mode():
+        # Selective checkpointing replays torch's operations, our allocations too, and would miss what fills them.
+        return "a dispatch mode, such as selective checkpointing, must see every operation"
+    return None
 
 
 @functools.cache
