@@ -45,7 +45,7 @@ class Call:
 
     def __call__(self) -> Sequence[Tensor]:
         plan, like = self.plan, self.bindings.like
-        if not torch.is_grad_enabled() or not any([value.requires_grad for value in plan.outputs]):
+        if not torch.is_grad_enabled() or not any(value.requires_grad for value in plan.outputs):
             return _run(plan, self.bindings, [operand.tensor for operand in self.operands])[: plan.num_roots]
         may_borrow = internals.saved_tensors_hooks() is None  # hooks want to see, or drop, all that is kept
         for at in plan.saved_at:
@@ -99,7 +99,7 @@ def prepare(
             nodes.append(_Node("tap", (len(nodes) - 2, len(nodes) - 1), length, value.width, None, False))
         positions[original] = len(nodes) - 1
 
-    is_double = any([x.dtype == torch.float64 for x in (like, *[operand.tensor for operand in operands])])
+    is_double = any(x.dtype == torch.float64 for x in (like, *[operand.tensor for operand in operands]))
     like = like.new_empty(0, dtype=torch.float64 if is_double else torch.float32)
     plan = _plan_of(tuple(nodes), tuple([positions[root] for root in roots]), recomputes)
     return Call(plan, Bindings(list(lengths), list(numbers), list(indices), like), list(operands))
@@ -169,7 +169,7 @@ def backward(
     gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept)
     available = [*saved, *[grad.to_dense() for grad in grads if grad is not None]]
     tensors = [available[at] for at in gradient.reads]
-    if torch.is_grad_enabled() and all([internals.has_memory(x) for x in tensors]) and not internals.is_transformed():
+    if torch.is_grad_enabled() and all(internals.has_memory(x) for x in tensors) and not internals.is_transformed():
         flags = tuple([x.requires_grad for x in tensors])
         results = Call(gradient.plan(flags), bindings, [Operand(x) for x in tensors])()
     else:

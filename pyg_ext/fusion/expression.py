@@ -45,9 +45,9 @@ class Value:
     ) -> None:
         self.op, self.args, self.length, self.width, self.detail = op, tuple(args), length, width, detail
         self.depth: int = 1 + max([arg.depth for arg in args], default=0)
-        self.requires_grad: bool = trained or (op not in _WITHOUT_GRADIENT and any([arg.requires_grad for arg in args]))
+        self.requires_grad: bool = trained or (op not in _WITHOUT_GRADIENT and any(arg.requires_grad for arg in args))
         self.per_edge: bool = op in ("gather", "column") or (
-            not self.is_reduction and any([arg.per_edge for arg in args])
+            not self.is_reduction and any(arg.per_edge for arg in args)
         )
 
     @property

@@ -138,7 +138,7 @@ def defers(data: Tensor, num_edges: int, width: int) -> bool:
 
 def program_runner(like: Tensor, tensors: Sequence[Tensor]) -> Callable[[Program, Operands, Tensor], list[Tensor]]:
     """What runs the programs of a plan on `tensors`."""
-    if is_transformed() or not all([internals.has_memory(x) for x in tensors]):
+    if is_transformed() or not all(internals.has_memory(x) for x in tensors):
         return eager.run_program
     return load_kernels(like.device.type).run_program
 

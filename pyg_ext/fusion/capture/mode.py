@@ -55,8 +55,8 @@ class _Mode(TorchFunctionMode):
         tape = self.tape
         return (
             _active.tape is tape
-            and all([kind in (Lazy, Tensor, torch.nn.Parameter) for kind in types])
-            and all([tape.extends(lazy) for lazy in lazy_tensors((args, kwargs))])
+            and all(kind in (Lazy, Tensor, torch.nn.Parameter) for kind in types)
+            and all(tape.extends(lazy) for lazy in lazy_tensors((args, kwargs)))
             and Context.current() == tape.context
             and may_capture()
         )
@@ -73,13 +73,13 @@ def active_tape() -> Tape | None:
 
 
 @contextmanager
-def capture(linear: Linear) -> Iterator[Tape]:
+def capture(project: Linear) -> Iterator[Tape]:
     """Fuses what runs inside the block. Afterwards every tensor is an ordinary one.
 
-    `linear` stands in for `torch.nn.functional.linear`.
+    `project` stands in for `torch.nn.functional.linear`.
     """
     _guard_functions()
-    outer, tape = _active.tape, Tape(linear)
+    outer, tape = _active.tape, Tape(project)
     try:
         _active.tape = tape
         with _Mode(tape):

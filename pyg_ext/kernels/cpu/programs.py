@@ -43,7 +43,7 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
         parts, num_rows, edge, bounds = plan.rows.parts, rows.num_rows, rows.edge, plan.rows.bounds[1]
         addresses = [0 if array is None else array.data_ptr() for array in (rows.ptr, edge, bounds)]
         walk, edge_bits = [*addresses, parts, num_rows, rows.num_entries], 0 if edge is None else 8 * edge.itemsize
-    key = dtype, rows is not None, edge_bits, any([tensor.nbytes > _CACHED_BYTES for tensor in tensors]), len(numbers)
+    key = dtype, rows is not None, edge_bits, any(tensor.nbytes > _CACHED_BYTES for tensor in tensors), len(numbers)
     kernel = cast(_Kernel | None, program.compiled.get(key))
     if kernel is None:
         kernel = program.compiled[key] = _compile(program, len(tensors), len(columns), *key)
