@@ -1,0 +1,300 @@
+"""Draws a torch program, a graph and shapes from a seed, and compares its captured run with plain torch's.
+
+    check_draw(seed, device, dtype)
+
+A draw makes its choices as it runs, from shapes alone, so each run of a seed is the same program.
+"""
+
+import contextlib
+import random
+from unittest import mock
+
+import torch
+from torch.nn import functional as F
+from torch_geometric.utils import scatter, softmax
+
+import pyg_ext
+from pyg_ext.fusion import routing
+from tests.support import random_edges, torch_threads
+
+ROWS = ((1, 1), (1, 7), (1, 16), (3, 5), (4, 8), (2, 33), (17, 2), (5, 1), (1, 150), (3, 70))  # (heads, channels)
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+SMOOTH = {
+    "neg": torch.neg,
+    "sqrt": lambda x: (x.square() + 1).sqrt(),
+    "rsqrt": lambda x: (x * x + 0.5).rsqrt(),
+    "exp": lambda x: x.tanh().exp(),
+    "expm1": lambda x: torch.expm1(-x.square()),
+    "log": lambda x: (x.sigmoid() + 0.25).log(),
+    "log1p": lambda x: (x**2).log1p(),
+    "erf": torch.erf,
+    "pow": lambda x: (x.sigmoid() + 0.5) ** 1.7,
+    "whole pow": lambda x: x.tanh().pow(3) + (x * x + 1) ** -2,
+    "reciprocal": lambda x: (x * x + 1).reciprocal() - 3 / (2 + x.sigmoid()),
+    "rsub": lambda x: 0.3 - x / 4,
+    "softplus": lambda x: F.softplus(x, beta=2, threshold=30),
+    "logsigmoid": F.logsigmoid,
+    "elu": F.elu,
+    "silu": F.silu,
+    "mish": F.mish,
+    "gelu": F.gelu,
+    "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "detach": lambda x: x * x.detach().sigmoid(),
+    "in place": lambda x: x.clone().mul_(0.5).add_(1).tanh_(),
+    "edit of a view": lambda x: (y := x * 2, y.flatten(-2).sigmoid_())[0],
+    "edit under a view": lambda x: (y := x + 1, view := y.transpose(-1, -2), y.mul_(0.25), view.transpose(-1, -2))[-1],
+}
+# In half precision, torch rounds each step and the kernels don't, so the two would take different sides of a kink.
+KINKED = {
+    "abs": torch.abs,
+    "sign": lambda x: x.sign() + x,
+    "relu": torch.relu,
+    "relu in place": lambda x: F.relu(x - 0.25, inplace=True),
+    "relu6": lambda x: F.relu6(x * 4),
+    "hardtanh": F.hardtanh,
+    "leaky_relu": lambda x: F.leaky_relu(x, 0.2),
+    "selu": F.selu,
+    "clamp": lambda x: x.clamp(-0.5, 1),
+    "clamp_min": lambda x: x.clamp_min(0.5) + x.clamp_max(-0.5),
+    "masked_fill": lambda x: x.masked_fill((x > 1) | ~(x >= -1), 0.5),
+    "mask": lambda x: x * ((x != 0.5) & (x < 1) & ~x.isnan()).to(x.dtype),
+    "norm": lambda x: x.norm(dim=-1, keepdim=True),
+}
+SMOOTH_PAIRS = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: torch.sub(a, b, alpha=0.5),
+    "mul": lambda a, b: a * b,
+    "gate": lambda a, b: a * b.sigmoid(),
+    "div": lambda a, b: a / (b * b + 1),
+    "addcmul": lambda a, b: torch.addcmul(a, a.tanh(), b, value=0.5),
+    "dot": lambda a, b: (a * b).mean(-1, keepdim=True),
+}
+KINKED_PAIRS = {
+    "maximum": torch.maximum,
+    "minimum": torch.minimum,
+    "where": lambda a, b: torch.where(a <= 0.5, a, b),
+}
+WITHIN_A_ROW = {
+    "sum of channels": lambda x: x.sum(-1).unsqueeze(-1) / x.size(-1),
+    "mean of heads": lambda x: x.mean(-2, keepdim=True),
+    "mean of both": lambda x: x.mean((-2, -1))[..., None, None],
+    "centre": lambda x: x - x.mean(-1, keepdim=True),
+    "flatten": lambda x: x.flatten(-2).unsqueeze(-2),
+    "transpose": lambda x: x.transpose(-1, -2),
+    "regroup": lambda x: x.reshape(*x.shape[:-2], x.size(-1), x.size(-2)),
+    "slice": lambda x: x[..., x.size(-1) // 3 :],
+    "stride": lambda x: x[..., ::2],
+    "first head": lambda x: x.select(-2, 0).unsqueeze(-2),
+    "chunk": lambda x: x.chunk(2, -1)[-1],
+    "flip": lambda x: x.flip(-1),
+    "roll": lambda x: x.roll(1, -2),
+    "repeat": lambda x: x.repeat(*[1] * (x.dim() - 1), 2),
+    "interleave": lambda x: x.repeat_interleave(2, -2),
+    "expand": lambda x: x[..., :1].expand(*x.shape[:-1], 3),
+    "stack": lambda x: torch.stack([x, x.tanh()], -1).sum(-1),
+}
+STOPS = {
+    "cumsum": lambda x: x.cumsum(-1) / x.size(-1),
+    "across edges": lambda x: x - x.mean(-3, keepdim=True),
+    "edit of a slice": lambda x: (y := x.clone(), y[..., :1].mul_(2))[0],
+}
+
+
+class Draw(torch.nn.Module):
+    """Each value is `[*lead, edges or nodes, heads, channels]`."""
+
+    def __init__(self, seed, device, dtype, may_stop):
+        super().__init__()
+        self.seed, self.device, self.dtype, self.may_stop = seed, device, dtype, may_stop
+        self.has_kinks = dtype.itemsize >= 4
+
+    def forward(self, dtype):
+        """The results, in `dtype`, from inputs that are exact in the draw's own."""
+        self.random = pick = random.Random(self.seed)
+        self.generator, self.working_dtype = torch.Generator().manual_seed(self.seed), dtype
+        self.leaves, self.steps, self.has_ties = [], [], pick.random() < 0.3
+        self.row, self.lead = pick.choice(ROWS), pick.choice([(), (), (), (2,)])
+        sources = pick.choice([2, 9, 40, 300])
+        self.sizes = sources, pick.choice([sources, sources, 3, 57]), 4  # the last is a small table's
+        self.num_edges = pick.choice([2, 9, 40, 300, 300, 1000])
+        edge_index = random_edges(sources, self.num_edges, self.sizes[1], self.seed)
+        if self.has_kinks and pick.random() < 0.12:  # a hub that is cut among threads
+            self.num_edges, self.row, self.lead = 17000, pick.choice(ROWS[1:5]), ()
+            edge_index = random_edges(sources, self.num_edges, self.sizes[1], self.seed)
+            edge_index[pick.randrange(2), torch.rand(self.num_edges, generator=self.generator) < 0.6] = 1
+        if pick.random() < 0.3:
+            edge_index = edge_index[:, edge_index[1].argsort(stable=True)]
+        types = torch.randint(self.sizes[2], (self.num_edges,), generator=self.generator)
+        self.indices = [index.to(self.device) for index in (*edge_index, types)]
+        self.steps.append(f"{self.num_edges} edges of {self.sizes}, {self.lead} x {self.row}")
+
+        values = [self.gathered(self.row)]
+        moves = [self.unary, self.binary, self.binary, self.within_a_row, self.joined, self.mapped, self.returned]
+        for _ in range(pick.randint(1, 6)):
+            x = values[-1] if pick.random() < 0.8 else pick.choice(values)
+            values.append(pick.choice(moves + [self.stopped] * self.may_stop)(x, values))
+        end = pick.choice([0, 1, 1, 1, 2])
+        results = [self.reduced(values[-1], end)]
+        for _ in range(pick.choice([0, 0, 1, 2])):
+            x = pick.choice(values[-2:])
+            results.append(x if pick.random() < 0.3 else self.reduced(x, pick.choice([end, end, 0, 1])))
+        return results
+
+    def choose(self, smooth, kinked=()):
+        options = {**smooth, **dict(kinked if self.has_kinks else ())}
+        self.steps.append(name := self.random.choice(list(options)))
+        return options[name]
+
+    def leaf(self, *shape, scale=1.0):
+        x = torch.randn(shape, generator=self.generator, dtype=torch.float64)
+        x = (((x * 2).round() / 2 if self.has_ties else x) * scale).to(self.dtype).to(self.device, self.working_dtype)
+        if not self.leaves or self.random.random() < 0.8:
+            self.leaves.append(x.requires_grad_())
+        return x
+
+    def gathered(self, row):
+        end = self.random.choice([0, 0, 1, 1, 2])
+        return self.gather(self.leaf(*self.lead, self.sizes[end], *row), end)
+
+    def gather(self, x, end):
+        index = self.indices[end]
+        ways = {
+            f"index_select by {end}": lambda: x.index_select(-3, index),
+            f"index by {end}": lambda: x[..., index, :, :],
+            f"gather by {end}": lambda: x.gather(-3, index[:, None, None].expand(*self.lead, -1, *x.shape[-2:])),
+        }
+        if not self.lead:
+            ways[f"embedding by {end}"] = lambda: F.embedding(index, x.flatten(1)).view(-1, *x.shape[1:])
+        return self.choose(ways)()
+
+    def partner(self, row, values, is_whole=False):
+        """Something to go with a value of `row`. Unless it `is_whole`, it may need a broadcast."""
+        pick = self.random
+        if not is_whole:
+            row = [
+                pick.choice([size, size, 1] if size > 1 else [1, 1, own])
+                for size, own in zip(row, self.row, strict=True)
+            ]
+        ways = {f"gathered {row}": lambda: self.gathered(row), f"another {row}": lambda: self.gathered(row)}
+        ways[f"edge features {row}"] = lambda: self.leaf(*self.lead * is_whole, self.num_edges, *row)
+        if not is_whole:
+            ways[f"parameter {row}"] = lambda: self.leaf(*row)
+        for at, value in enumerate(values):
+            if list(value.shape[-2:]) == list(row):
+                ways[f"value {at}"] = lambda value=value: value
+        return self.choose(ways)()
+
+    def unary(self, x, values):
+        return self.choose(SMOOTH, KINKED)(x)
+
+    def binary(self, x, values):
+        pair = x, self.partner(x.shape[-2:], values)
+        return self.choose(SMOOTH_PAIRS, KINKED_PAIRS)(*pair[:: self.random.choice([1, -1])])
+
+    def within_a_row(self, x, values):
+        return self.choose(WITHIN_A_ROW)(x)
+
+    def stopped(self, x, values):
+        return self.choose(STOPS)(x)
+
+    def joined(self, x, values):
+        dim = self.choose({"cat of heads": -2, "cat of channels": -1})
+        return torch.cat([x, self.partner(x.shape[-2:], values, is_whole=True)], dim)
+
+    def mapped(self, x, values):
+        """A linear map that needs no wide tensor, added to `x`."""
+        heads, channels = x.shape[-2:]
+        bend = torch.abs if self.has_ties else torch.tanh  # a split map rounds in another order, which breaks ties
+        ways = {
+            "map of ends": lambda: torch.cat([self.gathered((1, 5)), bend(self.gathered((1, 20)))], -1),
+            "map of edge features": lambda: self.leaf(self.num_edges, 3),
+        }
+        if not self.lead:
+            ways["map of both"] = lambda: torch.cat([self.gathered((1, 6)), self.leaf(self.num_edges, 1, 2)], -1)
+        if self.lead or self.random.random() < 0.7:
+            rows, width = self.choose(ways)(), heads * channels
+        else:
+            rows, width = self.choose({"map to a score": x.flatten(1)}), heads if heads < 16 else 1
+        weight = self.leaf(width, rows.size(-1), scale=0.25)
+        y = self.choose({"linear": lambda: F.linear(rows, weight, self.leaf(width)), "@": lambda: rows @ weight.t()})()
+        y = y.squeeze(-2) if y.dim() > 2 else y
+        return x + y.unflatten(-1, (min(heads, width), -1))
+
+    def returned(self, x, values):
+        """A reduction that comes back to the edges."""
+        end = self.random.choice([0, 1, 1])
+        index, size = self.indices[end], self.sizes[end]
+        ways = {
+            f"softmax by {end}": lambda: softmax(x, index, num_nodes=size, dim=x.dim() - 3),
+            f"attention by {end}": lambda: x * softmax(x.mean(-1), index, num_nodes=size, dim=x.dim() - 3)[..., None],
+            "second hop": lambda: self.gather(self.reduced(x, end).tanh(), end),
+            "share": lambda: x / self.gather(scatter(x.sigmoid() + 0.5, index, -3, size), end),
+        }
+        return self.choose(ways)()
+
+    def reduced(self, x, end):
+        index, size, dim = self.indices[end], self.sizes[end], x.dim() - 3
+        shape, wide = (*x.shape[:dim], size, *x.shape[-2:]), index[:, None, None].expand(x.shape)
+        start, include_self = self.random.choice([0, 0, 0.5, -1]), self.random.random() < 0.5
+
+        def by(how):
+            return lambda: x.new_full(shape, start).scatter_reduce(dim, wide, x, how, include_self=include_self)
+
+        def mean(values):
+            return scatter(values, index, dim, size, "mean")
+
+        smooth = {
+            "scatter": lambda: scatter(x, index, dim, size),
+            "index_add_": lambda: torch.zeros(shape, dtype=x.dtype, device=x.device).index_add_(dim, index, x),
+            "added to nodes": lambda: self.leaf(*shape).index_add(dim, index, x),
+            "sum": by("sum"),
+            "mean": by("mean"),
+            "variance": lambda: mean(x * x) - mean(x) ** 2,
+            "variance in two passes": lambda: mean((x - mean(x).index_select(dim, index)).square()),
+        }
+        kinked = {"amax": by("amax"), "amin": by("amin"), "max": lambda: scatter(x, index, dim, size, "max")}
+        self.steps.append(f"to {end} from {start, include_self}")
+        return self.choose(smooth, kinked)()
+
+
+def _run(draw, dtype, order):
+    """The results, and their gradients up to `order`."""
+    found = level = draw(dtype)
+    generator = torch.Generator().manual_seed(0)
+    for remaining in reversed(range(order)):
+        live = [x for x in level if x.requires_grad]
+        seeds = [torch.randn(x.shape, generator=generator).to(draw.dtype).to(x) for x in live]
+        if live:
+            level = torch.autograd.grad(live, draw.leaves, seeds, create_graph=remaining > 0, materialize_grads=True)
+        else:
+            level = [torch.zeros_like(x) for x in draw.leaves]
+        found = [*found, *level]
+    return [x.detach().cpu() for x in found]
+
+
+def check_draw(seed, device="cpu", dtype=torch.float32, order=1, may_stop=False):
+    """With `may_stop`, a draw also has operations without a rule, and takes the default route at any size."""
+    plain, captured = (Draw(seed, torch.device(device), dtype, may_stop) for _ in range(2))
+    exact = _run(plain, torch.float64, order)
+    stock = exact if dtype == torch.float64 else _run(plain, dtype, order)
+    kernels = routing.load_kernels(plain.device.type)
+    route = mock.patch.multiple(routing, MIN_EDGES=0, MIN_VALUES=0) if may_stop else pyg_ext.backend("fused")
+    with _described(plain), route, torch_threads(3 if plain.num_edges > 1000 else 1):
+        with mock.patch.object(kernels, "run_program", wraps=kernels.run_program) as launches:
+            found = _run(pyg_ext.accelerate(captured), dtype, order)
+        assert launches.called or may_stop, "no generated kernel ran"
+        for at, (ours, theirs, wanted) in enumerate(zip(found, stock, exact, strict=True)):
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"tensor {at}"
+            # What torch itself loses in this dtype shows how well the program is conditioned.
+            allowed = TOLERANCES[dtype] * max(wanted.abs().max(), 1) + 4 * (theirs - wanted).abs().max()
+            error = (ours - wanted).abs().max()
+            assert error <= allowed, f"tensor {at} is off by {error:.2g}, where {allowed:.2g} is allowed"
+
+
+@contextlib.contextmanager
+def _described(draw):
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"Seed {draw.seed} in {draw.dtype} ({'; '.join(draw.steps)}): {error!r}") from error
