@@ -8,9 +8,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.utils import sort_edge_index, to_undirected
+from torch_geometric.utils import scatter
 
-from pyg_ext.graph import check_edge_index
+from pyg_ext.fusion.routing import kernels_for
+from pyg_ext.graph import check_edge_index, derive
 from pyg_ext.training.recipes import Recipe
 
 
@@ -35,8 +36,35 @@ def normalized(x: Tensor) -> Tensor:
 
 def symmetrized(edge_index: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Each edge once in each direction, in sorted order, with the mean of its weights."""
+    edges, places = _merged(edge_index)
+    return edges, _mean_weights(weight, places, edges.size(1))
+
+
+def _merged(edge_index: Tensor) -> tuple[Tensor, Tensor]:
+    """The symmetric edges, and the place among them of each given edge and then of its reverse.
+
+    PyG's `to_undirected` branches on the indices, which would end a compiled or exported graph.
+    """
     check_edge_index(edge_index)
-    return to_undirected(edge_index.long(), weight, reduce="mean")  # Its sort key would overflow in int32.
+    edge_index = edge_index.long()  # The keys would overflow in int32.
+    count = F.pad(edge_index.flatten(), (0, 1)).max() + 1
+    keys, places = (edge_index * count + edge_index.flip(0)).flatten().unique(return_inverse=True)
+    return torch.stack([keys // count, keys % count]), places
+
+
+def _merged_for_caller(edge_index: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, but edges that need no change keep their order, which an explainer's mask follows."""
+    edges, places = _merged(edge_index)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or edges.shape != edge_index.shape:
+        return edges, places
+    order = places[: edges.size(1)]
+    if (order.bincount() > 1).any():
+        return edges, places
+    return edges[:, order], order.argsort()[places]
+
+
+def _mean_weights(weight: Tensor | None, places: Tensor, num_edges: int) -> Tensor | None:
+    return None if weight is None else scatter(torch.cat([weight, weight]), places, dim_size=num_edges, reduce="mean")
 
 
 def with_preprocessing(model: nn.Module, recipe: Recipe) -> nn.Module:
@@ -75,9 +103,15 @@ def _inputs(
     x = normalized(x.to(dtype)) if recipe.normalize_features else x.to(dtype)
     weight = None if edge_weight is None else edge_weight.to(dtype)
     if recipe.symmetrize:
-        edges, mean = symmetrized(edge_index, weight)
-        given, given_weight = sort_edge_index(edge_index.long(), weight)
-        # Edges that need no change keep their order, which an explainer's mask follows.
-        if not (torch.equal(edges, given) and (mean is None or torch.equal(mean, given_weight))):
-            edge_index, weight = edges, mean
+        edge_index, places = _remembered(edge_index)
+        weight = _mean_weights(weight, places, edge_index.size(1))
     return ((x, edge_index) if weight is None else (x, edge_index, weight)), options
+
+
+def _remembered(edge_index: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorting costs ten times the model's own work, and a new result would miss the layers' cache too."""
+    check_edge_index(edge_index)
+    if (kernels := kernels_for(torch.empty(0, device=edge_index.device))) is None:
+        return _merged_for_caller(edge_index)
+    key = _merged_for_caller, torch.is_inference_mode_enabled()
+    return derive(edge_index, key, partial(_merged_for_caller, edge_index), kernels)

@@ -67,6 +67,47 @@ def test_an_explainers_mask_follows_the_given_order_of_symmetric_edges(data):
     assert_agree(model(data.x, edges), stock(data.x, edges))
 
 
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+@pytest.mark.parametrize("tool", ["compile", "export"])
+def test_it_is_one_graph_that_serves_other_edges_too(data, model, tool):
+    model = fit(data, replace(BOTH, model=model)).model
+    weights = [torch.rand(data.num_edges)] if isinstance(model, GCN) else []
+    if tool == "compile":
+        whole = torch.compile(model, backend="aot_eager", fullgraph=True)
+    else:
+        whole = torch.export.export(model, (data.x, data.edge_index, *weights)).module()
+    for edges in (data.edge_index, data.edge_index // 3):
+        assert_agree(whole(data.x, edges, *weights), model(data.x, edges, *weights))
+
+
+def test_edges_are_sorted_once_and_again_after_an_edit(data, monkeypatch):
+    model, stock = fit(data, replace(PLAIN, symmetrize=True)).model, torch_geometric.nn.GCN(16, 16, 2, 7)
+    stock.load_state_dict(model.state_dict())
+    with torch.inference_mode():
+        model(data.x, data.edge_index)
+    model(data.x, data.edge_index, torch.rand(data.num_edges, requires_grad=True)).sum().backward()
+    with monkeypatch.context() as patch:
+        patch.setattr("pyg_ext.training.preprocessing._merged", None)
+        model(data.x, data.edge_index)
+    data.edge_index.numpy()[0] //= 2
+    assert_agree(model(data.x, data.edge_index), stock(data.x, to_undirected(data.edge_index)))
+
+
+@pytest.mark.parametrize("edges", [[[], []], [[0, 0], [1, 1]], [[1, 0, 2], [0, 1, 2]], [[3, 1, 1, 0], [1, 3, 3, 0]]])
+def test_repeated_and_reversed_edges_share_their_weights_as_in_pyg(data, edges):
+    model, stock = fit(data, replace(PLAIN, symmetrize=True)).model, torch_geometric.nn.GCN(16, 16, 2, 7)
+    stock.load_state_dict(model.state_dict())
+    edges = torch.tensor(edges, dtype=torch.long)
+    weight = torch.rand(edges.size(1))
+    assert_agree(model(data.x, edges, weight), stock(data.x, *to_undirected(edges, weight, reduce="mean")))
+
+
+@pytest.mark.parametrize("node", [-1, 200, 2**40])
+def test_an_edge_to_no_node_is_refused(data, node):
+    with pytest.raises(IndexError, match="200 nodes"):
+        fit(data, BOTH).model(data.x, torch.tensor([[1, 5], [2, node]]))
+
+
 def test_int32_edges_of_many_nodes_are_symmetrized():
     data = synthetic_graph(50_000, 100, 16, 7)
     data.edge_index = torch.tensor([[49_999, 1], [49_998, 2]], dtype=torch.int32)
