@@ -42,9 +42,13 @@ def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device, loaded: L
     further_passes = (recipe.passes - 1) * (
         network.step_bytes(size.nodes, 0, device, entries=entries) - network.step_bytes(0, 0, device, entries=entries)
     )
+    # Without kernels, each hop and each further pass keeps its own edge tensors until backward.
+    layers = network.layer_shapes()
+    every_layer = (layers + [LayerShape(size.outputs, size.outputs)] * recipe.smoothing_hops) * recipe.passes
+    further_messages = message_bytes(every_layer, size.edges, device) - message_bytes(layers, size.edges, device)
     kept_weights = 2 * _weight_bytes(network)  # A step's estimate has neither the weights nor the best epoch's.
     libraries = _KERNELS_AND_BUFFERS if device.type == "cpu" and "numba" not in sys.modules else 0
-    return step + further_passes + kept_weights + libraries
+    return step + further_passes + further_messages + kept_weights + libraries
 
 
 def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loaded: Loaded | None = None) -> None:

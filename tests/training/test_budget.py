@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pyg_ext import backend
 from pyg_ext.datasets import Size, load, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer, budget, fit, recipe_for, run_experiment
 from pyg_ext.training.devices import peak_bytes
@@ -96,6 +97,16 @@ def test_without_kernels_the_messages_count_and_the_refusal_says_why(name, model
     monkeypatch.setattr("pyg_ext.nn.memory.kernel_obstacle", lambda data: "the card is too old")
     with pytest.raises(MemoryError, match=r"without kernels \(the card is too old\)"):
         Trainer(data, recipe)
+
+
+@pytest.mark.parametrize("changes", [{"passes": 8}, {"passes": 8, "model": "gat"}, {"passes": 4, "smoothing_hops": 8}])
+def test_without_kernels_every_pass_and_hop_counts(changes):
+    data, recipe = synthetic_graph(500, 50_000, 16, 7), Recipe(hidden_channels=16, **changes)
+    with backend("messages"):
+        trainer = Trainer(data, recipe)
+        measured = peak_bytes(lambda: next(trainer.task.losses(trainer.model)).backward(), CPU)
+        estimate = budget.full_batch_bytes(recipe, Size(500, 50_000, 16, 7), CPU)
+    assert estimate == pytest.approx(measured, rel=0.25)
 
 
 @pytest.mark.parametrize("fanout", [None, (2, 2)])
