@@ -159,6 +159,7 @@ def test_demo_needs_no_data_and_writes_nothing(server, tmp_path, monkeypatch):
     monkeypatch.setattr("pyg_ext.training.demo.NUM_NODES", 200)
     monkeypatch.setattr("pyg_ext.training.demo.NUM_EDGES", 2000)
     table = run("demo").stdout
+    assert "PyG is untuned" in " ".join(table.split())
     for row in ("GCN, PyG", "GCN, pyg_ext", "GAT, PyG", "GAT, pyg_ext"):
         assert re.search(rf"{row} +[\d.,]+ ms +[\d.]+ MB +[\d.]+%", table)
     assert re.search(r"minimum +1\.750% +1\.75%", table)

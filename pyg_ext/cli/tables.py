@@ -41,7 +41,7 @@ def print_comparisons(title: str, comparisons: Sequence[Comparison]) -> None:
         ["Model", "Time", "Peak memory", "Test accuracy", "Agreement"],
         rows,
         "Time and memory are for one forward and backward pass through two layers, with the same trained "
-        "weights. Agreement is "
+        "weights. PyG is untuned here: compiled, and with malloc tuned, it can be much faster. Agreement is "
         "the largest relative difference from PyG's outputs, and from its gradients.",
     )
 

@@ -66,7 +66,7 @@ def compare(data: Data, recipe: Recipe, device: torch.device, on_stage: Callable
         step(model)
         return clock(device) - start
 
-    on_stage(f"Measuring {name} beside PyG's, which is untuned: compiled, with malloc tuned, it can be much faster")
+    on_stage(f"Measuring {name} beside PyG's")
     # Measuring memory first warms both models up; then they take turns on the clock.
     peaks = [peak_bytes(partial(step, model), device) for model in models]
     rounds = [[timed_step(model) for model in models] for _ in range(_TIMED_STEPS)]

@@ -24,12 +24,6 @@ def test_our_models_learn_agree_with_pyg_and_need_less_memory(data, recipe, devi
     assert data.x.nbytes < found.ours.peak_bytes < edge_tensor < found.stock.peak_bytes
 
 
-def test_it_says_that_its_pyg_is_untuned(data, device):
-    said = []
-    demo.compare(data, replace(demo.RECIPES[0], epochs=1), device, on_stage=said.append)
-    assert "PyG's, which is untuned" in said[-1]
-
-
 def test_disagreement_would_show(data, device, monkeypatch):
     monkeypatch.setattr("torch_geometric.nn.GCN", partial(torch_geometric.nn.GCN, act="tanh"))
     found = demo.compare(data, replace(demo.RECIPES[0], epochs=1), device, on_stage=print)
