@@ -12,6 +12,15 @@ from .work import CONTENDERS, Job, Sample, Work
 INPUTS, CLASSES, LAYERS = 37, 11, 3
 
 
+def our_model(name: str, inputs: int, hidden: int, layers: int, classes: int, **fields: Any) -> torch.nn.Module:
+    """Our GCN or GAT as training builds it, from these fields of a recipe."""
+    # A worker first chooses which pyg_ext to import.
+    from pyg_ext.training.recipes import Recipe
+    from pyg_ext.training.task import build_network
+
+    return build_network(Recipe(name.lower(), hidden, layers, **fields), inputs, classes)
+
+
 @dataclass(frozen=True)
 class Model(Work):
     name: str
@@ -39,12 +48,13 @@ class Model(Work):
         if contender == "csr":
             graph = adjacency(Layer(self.name, INPUTS, self.hidden), sample).to_sparse_csr()
             options |= {"normalize": False} if self.name == "GCN" else {}
-        if self.name == "GAT":
-            options["act"] = "elu"
-        if self.name == "GAT" and own_model:
-            options["out_heads"] = options["heads"]
-        library = import_module("pyg_ext.nn" if own_model else "torch_geometric.nn")
-        model = self.initialised(getattr(library, self.name)(INPUTS, self.hidden, LAYERS, CLASSES, **options))
+        shape = INPUTS, self.hidden, LAYERS, CLASSES
+        if own_model:
+            model = our_model(self.name, *shape, dropout=0.0, out_heads=options.get("heads", 1), **options)
+        else:
+            options |= {"act": "elu"} if self.name == "GAT" else {}
+            model = getattr(import_module("torch_geometric.nn"), self.name)(*shape, **options)
+        model = self.initialised(model)
         if ours and self.accelerated:
             import_module("pyg_ext").accelerate(model)
         call, inputs = torch.compile(model) if contender == "compiled" else model, [x, *model.parameters()]

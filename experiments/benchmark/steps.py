@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .layers import Layer, adjacency
+from .models import our_model
 from .work import CONTENDERS, Job, Sample, Work
 
 INPUTS, HIDDEN, CLASSES = 128, 256, 40
@@ -62,10 +63,9 @@ class Step(Work):
         return Job(step, outputs=without_dropout)
 
     def model(self, contender: str) -> Any:
-        layers = import_module("pyg_ext.nn" if CONTENDERS[contender].ours else "torch_geometric.nn")
         if contender == "ours":
-            options = {"heads": HEADS, "act": "elu"} if self.kind == "GAT" else {}
-            return getattr(layers, self.kind)(INPUTS, HIDDEN, 3, CLASSES, DROPOUT, batch_norm=True, **options)
+            return our_model(self.kind, INPUTS, HIDDEN, 3, CLASSES, heads=HEADS, dropout=DROPOUT, batch_norm=True)
+        layers = import_module("pyg_ext.nn" if CONTENDERS[contender].ours else "torch_geometric.nn")
         if self.kind == "GCN":
             return Script([layers.GCNConv(*pair, normalize=contender != "csr") for pair in pairwise(WIDTHS)], nn.ReLU())
         hidden = [layers.GATConv(inputs, HIDDEN // HEADS, HEADS) for inputs in (INPUTS, HIDDEN)]
