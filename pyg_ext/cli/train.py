@@ -1,7 +1,8 @@
 """`pyg-ext train`. It refuses what it can before it imports torch, and the rest before it reads the data."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -14,7 +15,7 @@ from pyg_ext.cli.flags import Device, Json, given, spelled, with_flags
 from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags
 from pyg_ext.cli.startup import import_libraries
 from pyg_ext.training.applicable import require_applicable, subject_of
-from pyg_ext.training.cookbook import recipe_for
+from pyg_ext.training.cookbook import RECIPES, recipe_for
 from pyg_ext.training.recipes import ATTENTION_FIELDS, ModelName, Recipe
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def train(
         Path | None, Option(metavar="DIR", help="The data folder. Default: $PYG_EXT_DATA, else ./datasets.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Save the run in this new or empty folder.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out; repeat its other options.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out: repeat its command.")] = False,
     device: Device = "cpu",
     json: Json = False,
     **flags: Any,
@@ -48,20 +49,29 @@ def train(
     import_libraries()
     from pyg_ext.training import ranks
     from pyg_ext.training.devices import resolve_device
-    from pyg_ext.training.runs import RunFolder, run_settings, unused_folder
+    from pyg_ext.training.runs import OWN_GRAPH, RunFolder, run_settings, unused_folder
 
     with ranks.joined(resolve_device(device)) as where:
+        folder = RunFolder(out or unused_folder("own-graph"))
+        if stored := ranks.from_first(folder.recipe) if resume else None:
+            settings = _resumed(stored, settings, dataset, flags)
         ranks.require_sampling(settings)
         if out or files:
-            known = run_settings(dataset, settings, range(seeds), sizes) if dataset else {"command": "train"}
-            ranks.from_first(partial(RunFolder(out or unused_folder("own-graph")).require_usable, known, resume))
+            known = run_settings(dataset or OWN_GRAPH, settings, range(seeds), sizes)
+            if files:  # The graph's digest is not known yet.
+                del known["source"]
+            ranks.from_first(partial(folder.require_usable, known, resume))
+        if stored and display.is_speaker():
+            display.note(f"Going on with the recipe in {folder.settings_file}")
 
         if dataset is None:
             from pyg_ext.datasets.own_graph import read_graph
             from pyg_ext.training import own_graph
 
+            if stored:
+                files["revision"] = ranks.from_first(partial(own_graph.stored_revision, folder))
             graph, out = read_graph(**files), out or unused_folder("own-graph")
-            settings = apply_flags(own_graph.default_recipe(graph, model), flags)
+            settings = settings if stored else apply_flags(own_graph.default_recipe(graph, model), flags)
             start = partial(own_graph.train, graph)
         else:
             from pyg_ext.training import run_experiment
@@ -90,6 +100,18 @@ def _settings(dataset: str | None, model: ModelName, name: str, flags: dict[str,
     if idle and model != "gat" and display.is_speaker():
         display.note(f"Only --model gat uses {', '.join(idle)}")
     return recipe
+
+
+def _resumed(stored: Recipe, asked: Recipe, dataset: str | None, flags: dict[str, Any]) -> Recipe:
+    """A run's own recipe takes the place of the defaults, which may have changed since it began.
+
+    What the command line does say stays in the result, so that the run's folder refuses a contradiction.
+    """
+    for named in (each for key, each in RECIPES.items() if key[:2] == (dataset, asked.model)):
+        with suppress(ValueError):  # The flags need not suit the other recipes.
+            if apply_flags(named, flags) == stored:  # No default has changed, so --recipe must be the same too.
+                return asked
+    return apply_flags(replace(stored, model=asked.model), flags)
 
 
 def _watched(start: Callable[..., "Summary"], recipe: Recipe, seeds: int, out: Path | None) -> "Summary":

@@ -39,7 +39,7 @@ def categories(column: Column) -> tuple[np.ndarray, list[str]]:
     return codes, list(distinct)
 
 
-def quantities(column: Column, decimal: str | None) -> np.ndarray | None:
+def quantities(column: Column, decimal: str | None, revision: int) -> np.ndarray | None:
     """Each of the column's texts as a number, NaN where it has none, or `None` if this is a column of text.
 
     Dates become seconds. `decimal` is the decimal mark to assume where the column itself leaves it open.
@@ -50,7 +50,8 @@ def quantities(column: Column, decimal: str | None) -> np.ndarray | None:
         filled = np.array([text not in _NO_NUMBER for text in texts])
         values = _numbers(column, texts, filled, decimal)
         if np.isnan(values).all():
-            filled &= [not (_DATE.match(text) and _NO_DATE.match(text)) for text in texts]
+            if revision > 1:
+                filled &= [not (_DATE.match(text) and _NO_DATE.match(text)) for text in texts]
             values = _dates(column, list(np.where(filled, np.array(texts, dtype=object), "")))
         counts, strays = column.counts(), filled & np.isnan(values)
         if 2 * counts[strays].sum() >= counts[filled].sum():

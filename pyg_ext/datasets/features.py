@@ -22,7 +22,7 @@ class _UnusableError(Exception):
 
 
 def encode(
-    columns: Iterable[Column], known: Known, decimal: str | None, keep: Container[int]
+    columns: Iterable[Column], known: Known, decimal: str | None, keep: Container[int], revision: int
 ) -> list[sparse.csc_matrix]:
     """A block of features for each usable column. Logs what became of every column.
 
@@ -31,7 +31,7 @@ def encode(
     blocks, outcomes = [], defaultdict(list)
     for column in columns:
         try:
-            outcome, block = _encode(column, None if column.position in keep else known, decimal)
+            outcome, block = _encode(column, None if column.position in keep else known, decimal, revision)
             blocks.append(block)
         except _UnusableError as reason:
             outcome = f"Left out, {reason}"
@@ -54,19 +54,19 @@ def scaled(values: np.ndarray) -> sparse.csc_matrix:
     return sparse.csc_matrix(block)
 
 
-def _encode(column: Column, known: Known | None, decimal: str | None) -> tuple[str, sparse.csc_matrix]:
+def _encode(column: Column, known: Known | None, decimal: str | None, revision: int) -> tuple[str, sparse.csc_matrix]:
     if any(column.table.names) and not column.table.names[column.position]:
         raise _UnusableError("with no name in the header")
-    if known and is_split(column):
+    if known and revision > 1 and is_split(column):
         raise _UnusableError("a split of the rows (--split follows it)")
-    values = quantities(column, decimal)
+    values = quantities(column, decimal, revision)
     if values is None:
         codes = categories(column)[0][column.codes]
     else:
         codes = np.where(np.isnan(values), -1, np.unique(values, return_inverse=True)[1])[column.codes]
     if codes.min() == codes.max():
         raise _UnusableError("the same in every row")
-    if known and (reason := leak(column, codes, known)):
+    if known and (reason := leak(column, codes, known, revision)):
         raise _UnusableError(f"{reason} (--keep uses it)")
     if values is None:
         return "Categories", _one_hot(codes)

@@ -53,8 +53,14 @@ def is_a_node(ids: Column, label: int, ends: list[Column]) -> bool:
     return False
 
 
-def of_edges(ids: list[str], source: str | int | None, may_have_header: bool, top: Top) -> tuple[int, bool]:
+def of_edges(
+    ids: list[str], source: str | int | None, may_have_header: bool, revision: int, top: Top
+) -> tuple[int, bool]:
     """A row of ids is an edge, so a header can only come before the first such row."""
+    if revision == 1 and may_have_header:  # It took any row that names both ends, wherever it stood.
+        rows = top.candidates()
+        named = (at for at in rows if all(any(map(end.fullmatch, top.filled[at])) for end in END_NAMES))
+        return next(named, next(iter(rows), 0)), True
     known = {id_key(cell) for row in top.rows for cell in row}.intersection(map(id_key, ids))
     id_counts = [sum(id_key(cell) in known for cell in row) for row in top.rows]
     # A comment's words may be ids. It is an edge only if its mark is in one, as where "#" is a node.

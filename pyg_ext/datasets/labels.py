@@ -66,7 +66,7 @@ def _check_classes(column: Column, classes: list[str], labelled: int, as_classes
         raise DatasetError(f"{found}; training needs one row for each class, and two more to hold out")
 
 
-def split(y: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+def split(y: np.ndarray, seed: int, revision: int) -> dict[str, np.ndarray]:
     """Masks that share out each class in proportion, with at least one of its nodes left to train on."""
     if seed < 0:
         raise ValueError(f"The split's seed must be at least 0, got {seed}")
@@ -78,7 +78,8 @@ def split(y: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     valid, test = np.zeros((2, len(y)), dtype=bool)
     valid[held_out[::2]] = test[held_out[1::2]] = True
     for part in (valid, test):
-        if len(np.unique(y[part])) == 1:  # A constant answer would get full marks, so add a node of each other class.
+        # On a single class a constant answer would get full marks, so add a node of each other class.
+        if revision > 1 and len(np.unique(y[part])) == 1:
             left = spare[~(valid | test)[spare] & (y[spare] != y[part][0])]
             part[left[np.unique(y[left], return_index=True)[1]]] = True
     return {"train_mask": (y >= 0) & ~valid & ~test, "val_mask": valid, "test_mask": test}

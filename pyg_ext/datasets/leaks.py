@@ -38,7 +38,7 @@ def is_split(column: Column) -> bool:
     return len(parts) > 1 and len(parts) >= len(words - PARTS.keys())
 
 
-def leak(column: Column, codes: np.ndarray, known: Known) -> str | None:
+def leak(column: Column, codes: np.ndarray, known: Known, revision: int) -> str | None:
     """Why the column gives the label away, if it does. `codes` numbers each row's value, and is -1 for a gap."""
     is_gap = np.array([text.lower() in MISSING for text in column.texts])
     codes = np.where(is_gap[column.codes], -1, codes)
@@ -46,7 +46,7 @@ def leak(column: Column, codes: np.ndarray, known: Known) -> str | None:
     example = np.zeros(len(known.classes), int)
     example[known.train_classes] = known.train_nodes
     follows_label = (codes[example][known.train_classes] == seen).all()
-    if len(to_predict) and (reason := _filled_in_with_label(seen, to_predict, known.train_classes, follows_label)):
+    if reason := _filled_in_with_label(seen, to_predict, known.train_classes, follows_label, revision):
         return reason
 
     if follows_label and len(set(codes[example])) == len(example):
@@ -59,17 +59,23 @@ def leak(column: Column, codes: np.ndarray, known: Known) -> str | None:
     return None
 
 
-def _filled_in_with_label(seen: np.ndarray, to_predict: np.ndarray, y: np.ndarray, follows_label: bool) -> str | None:
+def _filled_in_with_label(
+    seen: np.ndarray, to_predict: np.ndarray, y: np.ndarray, follows_label: bool, revision: int
+) -> str | None:
     """The rows to predict then hold a gap or a stand-in for one, such as "unknown", -1, "none" or 0."""
+    if not len(to_predict):
+        return None
     filler = int(np.bincount(to_predict + 1).argmax()) - 1
     others = np.count_nonzero(to_predict != filler)
-    if others > _RARER * np.mean(seen != filler) * len(to_predict):
+    if others > (_RARER * np.mean(seen != filler) * len(to_predict) if revision > 1 else 0):
         return None
     rows = len(to_predict) - (filler >= 0)  # One row is spent on naming the filler.
     is_odd = special.bdtr(others, rows, np.mean(np.append(seen, to_predict) != filler)) < _CHANCE
     where = f"{'empty' if filler < 0 else 'the same'} in {'nearly ' if others else ''}all the rows to predict"
     if is_odd and (filler < 0 or follows_label or filler not in seen):
         return where
+    if revision == 1:
+        return None
     # The flag of a rare class is constant on hundreds of rows by chance, so there the tie to the label must suffice.
     shifts = _shifts(seen, filler, y)
     if (is_odd and (shifts >= _HINTS).any()) or (0.5**rows < _CHANCE and (shifts >= _SETTLES).all(axis=0).any()):

@@ -22,6 +22,9 @@ from pyg_ext.datasets.labels import split as random_split
 from pyg_ext.datasets.leaks import Known
 from pyg_ext.datasets.table import Column, is_position, listed, quoted, read_table
 
+# Of the rules that turn tables into a graph. An unfinished run holds only its graph's digest, and records the revision
+# so that it can read the same graph again: a change that gives any table another graph needs a new one.
+REVISION = 2
 # From this share of non-zeros, a dense matrix is the smaller one.
 _DENSE_FROM = 0.2
 # Nodes with fewer non-zero features, on average, may need the structure to tell their classes apart.
@@ -38,11 +41,13 @@ class OwnGraph:
         data: `x` (sparse if mostly zeros), `edge_index`, `y` (-1 for the nodes to predict) and the three masks.
         ids: Each node's id, in the file's order.
         classes: Each class's label.
+        revision: As for `read_graph`.
     """
 
     data: Data
     ids: list[str]
     classes: list[str]
+    revision: int = REVISION
 
     def state(self) -> dict[str, Any]:
         """The graph as `torch.load(weights_only=True)` accepts it, with a digest of all that it holds."""
@@ -77,6 +82,7 @@ def read_graph(
     split: str | int | None = None,
     keep: Sequence[str | int] = (),
     as_classes: bool = False,
+    revision: int = REVISION,
 ) -> OwnGraph:
     """Read two CSV files. A column is given by its name or its position: 1 is the first, and -1 the last.
 
@@ -97,25 +103,30 @@ def read_graph(
         split: A column that says `train`, `val` or `test` for each labelled node, in place of a random split.
         keep: Columns that become features even if they seem to give the label away.
         as_classes: Take labels that look like a quantity, such as `250.01`, as codes for classes.
+        revision: The rules to read by. Earlier ones, which let more mistakes pass, are for resuming a run that began
+            with them.
 
     Raises:
         DatasetError: A file is malformed or ambiguous. The message names the file and the row.
     """
+    if revision not in range(1, REVISION + 1):
+        raise DatasetError(f"This pyg-ext reads tables by revisions 1 to {REVISION} of its rules, got {revision!r}")
     if split is not None and split_seed:
         raise DatasetError("--split-seed is for a random split: leave it out, or leave out --split")
     ids, edge_index = _read_tables(
-        Path(nodes).expanduser(), Path(edges).expanduser(), label, header, id, source, target
+        Path(nodes).expanduser(), Path(edges).expanduser(), label, header, id, source, target, revision
     )
     node_table = ids.table
     labels = node_table.column(node_table.find(label, "--label"))
-    links.check_untouched(ids, labels, edge_index)
+    if revision > 1:
+        links.check_untouched(ids, labels, edge_index)
     if id is None:
         links.check_unnamed_ids(ids, edge_index)
     edge_rows, edge_index = edge_index.shape[1], _distinct(edge_index, len(ids.texts), directed)
 
-    y, classes = read_labels(labels, unlabelled, as_classes)
+    y, classes = read_labels(labels, unlabelled, as_classes or revision == 1)
     parts = [] if split is None else [node_table.find(split, "--split")]
-    masks = read_split(node_table.column(*parts), y, classes) if parts else random_split(y, split_seed)
+    masks = read_split(node_table.column(*parts), y, classes) if parts else random_split(y, split_seed, revision)
     train, valid, test = map(np.flatnonzero, masks.values())
     known = Known(classes, train, y[train], np.flatnonzero(y < 0))
     log.info("Nodes: %s, with ids from %s. Edge rows: %s", f"{len(y):,}", ids.title, f"{edge_rows:,}")
@@ -125,14 +136,14 @@ def read_graph(
 
     unused = {ids.position, labels.position, *parts, *(node_table.find(each, "--ignore") for each in ignore)}
     columns = (node_table.column(at) for at in range(len(node_table.names)) if at not in unused)
-    blocks = encode(columns, known, decimal, {node_table.find(each, "--keep") for each in keep})
+    blocks = encode(columns, known, decimal, {node_table.find(each, "--keep") for each in keep}, revision)
     if not blocks:
         log.info("No usable features: learning from the structure alone")
     if sum(block.nnz for block in blocks) < _RICH_FROM * len(y):
         blocks += _structure(edge_index, len(y), directed)
     arrays = {"edge_index": edge_index, "y": y, **masks}
     data = Data(x=_tensor(blocks), **{key: torch.from_numpy(array) for key, array in arrays.items()})
-    return OwnGraph(data, ids.texts, classes)
+    return OwnGraph(data, ids.texts, classes, revision)
 
 
 def _read_tables(
@@ -143,14 +154,15 @@ def _read_tables(
     id: str | int | None,
     source: str | int | None,
     target: str | int | None,
+    revision: int,
 ) -> tuple[Column, np.ndarray]:
     """The node ids, and the edges between them. Each file tells whether the other's first row is a header."""
     table = read_table(nodes, partial(headers.of_nodes, label) if header else headers.absent)
     table.find(label, "--label")  # A mistyped name should not wait for the edges.
     ids = table.column(links.id_position(table, id))
-    edge_table = read_table(edges, partial(headers.of_edges, ids.texts, source, header))
+    edge_table = read_table(edges, partial(headers.of_edges, ids.texts, source, header, revision))
     ends = links.end_columns(edge_table, ids, source, target)
-    if header and is_position(label) and headers.is_a_node(ids, table.find(label, "--label"), ends):
+    if revision > 1 and header and is_position(label) and headers.is_a_node(ids, table.find(label, "--label"), ends):
         table = read_table(nodes, headers.absent)
     ids = links.distinct_ids(table, links.id_position(table, id))
     if ids.position == table.find(label, "--label"):

@@ -4,7 +4,7 @@ import csv
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,11 @@ from pyg_ext.training.experiment import Summary, run_experiment
 from pyg_ext.training.files import naming_failures, reading, require_new_file
 from pyg_ext.training.node_task import NodeTask
 from pyg_ext.training.recipes import ModelName, Recipe
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.runs import OWN_GRAPH, RunFolder
 from pyg_ext.training.sampled_task import SampledTask
 
-_DATASET = "own graph"
 _GRAPH_FILE = "graph.pt"
+_REVISION = "revision of the rules for tables"
 # A signed number is no formula. Text that already has the apostrophe gets another, so that ids stay distinct.
 _FORMULA = re.compile(r"(?![+-][0-9]+(\.[0-9]+)?\Z)'*[=+\-@＝＋－＠]")
 
@@ -41,19 +41,24 @@ def train(
 ) -> Summary:
     """`run_experiment`, with its `options`, into a folder that then holds all that `predict` needs."""
     run, state = RunFolder(Path(out)), graph.state()
-    if options.get("resume") and ranks.from_first(lambda: _predates_balancing(run)):
-        recipe = replace(recipe, balance_classes=False)
     source = {"digest of the encoded graph": state["digest"]}
-    summary = run_experiment(_DATASET, graph.data, recipe, seeds, out=out, source=source, **options)
+    if stored := options.get("resume") and ranks.from_first(lambda: run.recipe() and run.settings()["recipe"]):
+        # `default_recipe` may set a field that is newer than the run, which must end as it began.
+        recipe = Recipe(**{name: getattr(recipe, name) for name in stored})
+    else:
+        source[_REVISION] = graph.revision
+    summary = run_experiment(OWN_GRAPH, graph.data, recipe, seeds, out=out, source=source, **options)
     if ranks.rank() == 0:
         with run.locked():
             save_tensors(run.path / _GRAPH_FILE, state)
     return summary
 
 
-def _predates_balancing(run: RunFolder) -> bool:
-    """Such a run must end with the loss and the score that it began with, though the default has changed."""
-    return run.settings_file.exists() and "balance_classes" not in run.settings().get("recipe", {})
+def stored_revision(run: RunFolder) -> int:
+    """The `revision` with which `read_graph` gives the graph that `run` was started on."""
+    settings = run.settings()
+    with reading(run.settings_file):
+        return settings["source"].get(_REVISION, 1)
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def predict(run: str | os.PathLike[str], device: str | torch.device = "cpu") -> 
     """Classify every node of the graph that `run` was trained on, averaging the probabilities of its seeds."""
     device, folder = resolve_device(device), RunFolder(Path(run))
     settings = folder.settings()
-    if settings.get("dataset") != _DATASET:
+    if settings.get("dataset") != OWN_GRAPH:
         raise ValueError(f"{folder.path} is not a run on your own graph: train with --edges, --nodes and --label")
     if not (folder.path / _GRAPH_FILE).exists():
         raise ValueError(f"{folder.path} has not finished: repeat its train command with --resume")

@@ -17,10 +17,11 @@ from filelock import FileLock, Timeout
 from pyg_ext.atomic import staging_folders
 from pyg_ext.training import ranks
 from pyg_ext.training.devices import describe
-from pyg_ext.training.files import read_json, require_writable, write_json
+from pyg_ext.training.files import read_json, reading, require_writable, write_json
 from pyg_ext.training.recipes import Recipe
 
 FORMAT_VERSION = 1
+OWN_GRAPH = "own graph"  # what a run on a user's files calls its data set
 _SETTINGS, _LOCK = "run.json", ".lock"
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,13 @@ class RunFolder:
             raise ValueError(f"{self.path} has format version {found!r}, and this pyg-ext reads {FORMAT_VERSION}")
         return settings
 
+    def recipe(self) -> Recipe | None:
+        """What the run here was started with, if there is one. A field that is newer than the run has its default."""
+        if not self.settings_file.exists() or (settings := self.settings()).get("command") != "train":
+            return None
+        with reading(self.settings_file):
+            return Recipe(**settings["recipe"])
+
     def require_usable(self, settings: Mapping[str, Any], resume: bool = False) -> None:
         """Raise what `started` would, and change nothing. `settings` may be only those that are known so far."""
         self._require_no_other_run(settings, resume)
@@ -117,9 +125,9 @@ class RunFolder:
     def _require_no_other_run(self, settings: Mapping[str, Any], resume: bool) -> None:
         if resume and self.settings_file.exists():
             stored = self.settings()
-            if isinstance(stored.get("recipe"), dict):  # A field that is newer than the run had its default.
-                stored["recipe"] = asdict(Recipe()) | stored["recipe"]
-            if changes := _changes(stored, json.loads(json.dumps(settings))):
+            if recipe := self.recipe():
+                stored["recipe"] = asdict(recipe)
+            if changes := _changes(*json.loads(json.dumps([stored, settings]))):
                 advice = "Repeat them, or train again in a new folder"
                 raise ValueError(f"The run in {self.path} was started with other settings: {changes}. {advice}")
         elif self.path.exists() and (not self.path.is_dir() or self._content()):

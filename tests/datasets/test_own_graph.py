@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from pyg_ext.datasets import DatasetError
 from pyg_ext.datasets.labels import split
-from pyg_ext.datasets.own_graph import read_graph
+from pyg_ext.datasets.own_graph import REVISION, read_graph
 
 NODES = """\
 id,title,price,city,added,group
@@ -499,7 +499,7 @@ def test_features_do_not_depend_on_labels():
 def test_the_split_shares_out_every_class(sizes, seed):
     sizes = [sizes[0] + 2, *sizes[1:]]
     y = np.random.default_rng(0).permutation(np.repeat(np.arange(-1, len(sizes)), [5, *sizes]))
-    train, valid, test = split(y, seed).values()
+    train, valid, test = split(y, seed, REVISION).values()
     assert (train.astype(int) + valid + test == (y >= 0)).all()
     assert set(y[train]) == set(range(len(sizes)))
     for part in (valid, test):
@@ -509,7 +509,7 @@ def test_the_split_shares_out_every_class(sizes, seed):
 
 
 def test_the_seed_fixes_the_split():
-    first, again, other = (split(np.arange(100) % 3, seed)["test_mask"].tolist() for seed in (0, 0, 1))
+    first, again, other = (split(np.arange(100) % 3, seed, REVISION)["test_mask"].tolist() for seed in (0, 0, 1))
     assert first == again != other
 
 

@@ -1,16 +1,20 @@
 """Run folders of format version 1 must open for ever. Never write an archive of them anew: add another beside it.
 
 Commit 8704091 made `runs_v1.tar.xz` with the first five commands below, on generated data, and 4428e34 made
-`runs_v1_preprocessed.tar.xz` with the others. Each `-stopped` run was interrupted in epoch 4.
+`runs_v1_preprocessed.tar.xz` with the next four, and `runs_v1_read_otherwise.tar.xz` with those whose tables or recipe
+a new run would take in another way. Each `-stopped` run was interrupted in epoch 4.
 `expected/` has the metrics of unbroken runs, and the predictions. Only `curves.png` was left out, for its size.
 """
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from pyg_ext.datasets.own_graph import read_graph
+from pyg_ext.training import own_graph
 from tests.commands import run, unpack_old_runs
 from tests.ogb_files import write_ogb
 
@@ -28,6 +32,12 @@ RUNS = {
     "gat-stopped": GAT,
     "smoothed-stopped": f"synthetic --num-nodes 100 --num-features 7 --num-classes 7 {SMOOTHED}",
     "molecule-gat-stopped": "ogbg-molesol --model gat --heads 1 --hidden-channels 1 --num-layers 2",
+    "one-class-held-out-stopped": "--edges pairs.csv --nodes rare.csv --label kind --hidden-channels 2",
+    "ids-as-header-stopped": "--edges from-to.csv --nodes words.csv --label kind --hidden-channels 2",
+    "late-header-stopped": "--edges late-from-to.csv --nodes words.csv --label kind --hidden-channels 2",
+    "header-as-node-stopped": "--edges bare.txt --nodes headed.txt --label 2 --no-header --hidden-channels 2",
+    "nearly-empty-column-stopped": "--edges pairs.csv --nodes leaky.csv --label kind --hidden-channels 2",
+    "changed-recipe-stopped": "ogbn-arxiv --recipe tuned --num-layers 2 --hidden-channels 2",
 }
 
 
@@ -60,6 +70,34 @@ def test_it_resumes_and_ends_as_it_would_have(name):
     for column in ("epoch", "train_loss", "valid", "test", "valid_loss"):
         assert_close(found[column], expected[column], 2e-4)
     assert json.loads(result.stdout) == json.loads(Path(name, "summary.json").read_text())
+
+
+def test_it_resumes_from_python():
+    name, graph = "one-class-held-out-stopped", read_graph("pairs.csv", "rare.csv", "kind", revision=1)
+    recipe = replace(own_graph.default_recipe(graph), hidden_channels=2, epochs=6)
+    own_graph.train(graph, recipe, out=name, resume=True)
+    assert_close(
+        columns(f"{name}/seed-0/metrics.csv")["train_loss"], columns(f"expected/{name}.csv")["train_loss"], 2e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("changed-recipe-stopped", "--input-dropout 0.15", "input_dropout was 0.0 and is now 0.15"),
+        ("own-graph-stopped", "--balance-classes", "balance_classes was False and is now True"),
+        ("own-graph-stopped", "--model gat --heads 1", "model was 'gcn' and is now 'gat'"),
+    ],
+)
+def test_a_flag_that_contradicts_the_run_is_refused(name, flags, message):
+    assert message in run("train", *f"{RUNS[name]} {flags} --out {name} --resume".split(), status=1).stderr
+
+
+def test_another_named_recipe_is_refused():
+    write_ogb(Path("root"), "ogbn-arxiv")
+    command = "train ogbn-arxiv --root root --hidden-channels 2 --epochs 1 --out run --resume"
+    run(*command.split())
+    assert "num_layers was 3 and is now 5" in run(*command.split(), "--recipe", "tuned", status=1).stderr
 
 
 @pytest.mark.parametrize(("name", "file"), [("own-graph", "predicted.csv"), ("gat", "gat-predicted.csv")])

@@ -160,6 +160,7 @@ def test_an_interrupted_run_resumes_only_on_the_same_graph(monkeypatch):
         own_graph.train(graph, own_graph.default_recipe(graph), out="run", on_epoch=interrupt)
     assert "has not finished" in run("predict", "run", status=1).stderr
     assert "digest of the encoded graph was" in run(*TRAIN, "--resume", "--directed", status=1).stderr
+    assert "dropout was 0.5 and is now 0.1" in run(*TRAIN, "--resume", "--dropout", "0.1", status=1).stderr
     run(*TRAIN, "--resume")
     run("predict", "run")
     assert len(rows("predicted.csv")) == 300
@@ -174,9 +175,9 @@ def test_stored_runs_on_columns_that_are_now_left_out_or_refused():
         found, expected = ([float(row[each]) for row in rows(file) for each in columns] for file in (name, expected))
         assert found == pytest.approx(expected, abs=2e-4)
 
-    resume = "train", *FILES, "--hidden-channels", "2", "--epochs", "6", "--resume", "--keep", "split"
-    for label, flags in [("kind", ["--keep", "reason"]), ("rating", ["--as-classes"])]:
-        result = run(*resume, *flags, "--label", label, "--out", f"{label}-stopped", "--json")
+    resume = "train", *FILES, "--hidden-channels", "2", "--epochs", "6", "--resume"
+    for label in ("kind", "rating"):
+        result = run(*resume, "--label", label, "--out", f"{label}-stopped", "--json")
         assert json.loads(result.stdout)["metric"] == "accuracy"
         assert_as_expected(f"{label}-stopped/seed-0/metrics.csv", f"expected/{label}.csv", ["train_loss", "valid"])
     for folder in ("kind", "kind-stopped", "rating-stopped"):
@@ -184,6 +185,16 @@ def test_stored_runs_on_columns_that_are_now_left_out_or_refused():
         expected = f"expected/{folder.removesuffix('-stopped')}-predicted.csv"
         assert [row["label"] for row in rows(found)] == [row["label"] for row in rows(expected)]
         assert_as_expected(found, expected, ["confidence"])
+
+
+def test_a_new_run_resumes_by_the_rules_that_it_began_with():
+    write(
+        "nodes.csv", [("id", "split", "kind"), *((node, ["train", "test"][node % 2], node % 3) for node in range(30))]
+    )
+    write("edges.csv", [("source", "target"), (0, 1)])
+    command = "train", *FILES, "--label", "kind", "--epochs", "1", "--out", "run", "--resume"
+    for _ in range(2):
+        assert "Left out, a split of the rows" in run(*command).stderr
 
 
 def stored_graph():
