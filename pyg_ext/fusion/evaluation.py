@@ -14,7 +14,7 @@ from pyg_ext.fusion.expression import Value, walk
 from pyg_ext.fusion.index import Index
 from pyg_ext.fusion.operands import Operand, copy_of
 from pyg_ext.fusion.plan import Bindings, Plan, placeholder
-from pyg_ext.fusion.routing import program_runner
+from pyg_ext.fusion.routing import generates, is_gpu, program_runner
 from pyg_ext.fusion.saving import check_saved, signature_of
 from pyg_ext.fusion.stages import IndexSlot
 
@@ -102,7 +102,9 @@ def prepare(
     is_double = any(x.dtype == torch.float64 for x in (like, *[operand.tensor for operand in operands]))
     like = like.new_empty(0, dtype=torch.float64 if is_double else torch.float32)
     plan = _plan_of(tuple(nodes), tuple([positions[root] for root in roots]), recomputes)
-    return Call(plan, Bindings(list(lengths), list(numbers), list(indices), like), list(operands))
+    return Call(
+        plan, Bindings(list(lengths), list(numbers), list(indices), like, generates(like.device)), list(operands)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,12 +121,13 @@ def _plan_of(nodes: tuple[_Node, ...], roots: tuple[int, ...], recomputes: bool)
 
 def _run(plan: Plan, bindings: Bindings, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Kernels read raw memory, so each tensor is first made what they expect."""
-    runner, dtype = program_runner(bindings.like, tensors), bindings.like.dtype
+    runner, dtype = program_runner(bindings.like, tensors, bindings.generated), bindings.like.dtype
+    reads_halves = dtype == torch.float32 and is_gpu(bindings.like.device)
     ready = list(tensors)
     for at in plan.read:
         x, value = tensors[at], plan.inputs[at]
         assert x.shape == (bindings.lengths[value.length], value.width), (x.shape, value.width)
-        wanted = dtype if x.is_floating_point() else x.dtype
+        wanted = dtype if x.is_floating_point() and not reads_halves else x.dtype
         if x.dtype != wanted or not x.is_contiguous() or not internals.holds_its_values(x):
             ready[at] = copy_of(x, wanted) if internals.has_memory(x) else x.to(wanted)
     return plan.run(bindings, ready, runner)

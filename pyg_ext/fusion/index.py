@@ -3,10 +3,12 @@
 import functools
 import weakref
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.routing import is_gpu
 from pyg_ext.fusion.stages import Density
 from pyg_ext.graph import Csr, derive
 from pyg_ext.graph.checks import MAX_NODES
@@ -14,6 +16,8 @@ from pyg_ext.kernels.interface import Kernels
 
 _MAX_TABLE_ROWS = 1024
 _MAX_COLUMNS = 16  # kept for one order
+# Checking and sorting an index makes a GPU's host wait, for about as long as stock takes over this many values.
+GPU_SORT_VALUES = 1 << 28
 
 # PyG makes its `edge_index` anew at each call. The same contents find the same index, for as long as anything holds it.
 _by_contents: dict[Hashable, "weakref.ref[Index]"] = {}
@@ -51,9 +55,14 @@ class Index:
         """The ids, in the order in which a pass over the rows of `walk` meets the edges."""
         if walk is None or walk.rows.edge is None:
             return self.ids
+        if is_recording_graph(self.ids):  # it runs only at a replay, by when a kept column may be gone
+            return self.ids.index_select(0, walk.rows.edge)
         column = walk._columns.get(weakref.ref(self))
         if column is None:
-            column = walk._columns[weakref.ref(self)] = self.ids.index_select(0, walk.rows.edge)
+            column = self.ids.index_select(0, walk.rows.edge)
+            if column.is_cuda:  # a later call may come on any stream
+                torch.cuda.current_stream(column.device).synchronize()
+            walk._columns[weakref.ref(self)] = column
             for key in [
                 key for age, key in enumerate(reversed(list(walk._columns))) if key() is None or age >= _MAX_COLUMNS
             ]:
@@ -69,8 +78,10 @@ def index_of(ids: Tensor, num_rows: int, kernels: Kernels) -> Index | None:
         if least < 0 or greatest >= num_rows or num_rows > MAX_NODES:
             return None
         copy = torch.empty(ids.shape, dtype=torch.int32, device=ids.device).copy_(ids)
-        if not copy.is_cpu:  # a GPU's fingerprint is no plain number
-            return Index(copy, num_rows, kernels)
+        if is_gpu(copy.device):  # whose fingerprint is no plain number
+            index = Index(copy, num_rows, kernels)
+            _ = index.unused, index.rows  # both make the host wait, which no later call may have to
+            return index
         key = kernels.fingerprint(copy), copy.size(0), num_rows
         known = _by_contents.get(key)
         if (found := known and known()) is None:
@@ -80,3 +91,36 @@ def index_of(ids: Tensor, num_rows: int, kernels: Kernels) -> Index | None:
         return found
 
     return derive(ids, (Index, num_rows), build, kernels)
+
+
+def is_recording_graph(tensor: Tensor) -> bool:
+    """Whether work on `tensor` goes into a CUDA graph, where the host can't wait for it."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@dataclass
+class _Debt:
+    values: int  # that stock's code may still take by an index, before it is sorted
+
+
+class _Version:
+    """A witness that launches nothing. An edit that it misses costs a sort, and no wrong result."""
+
+    @staticmethod
+    def fingerprint(index: Tensor) -> int | None:
+        return None if index.is_inference() else index._version
+
+    def unchanged(self, index: Tensor, fingerprint: int | None) -> bool:
+        return self.fingerprint(index) == fingerprint
+
+
+def repays_sorting(ids: Tensor, num_rows: int, width: int, is_due: bool) -> bool:
+    """Whether to use `ids` on a GPU. It is sorted once stock has spent on it what that costs, or if it `is_due`.
+
+    So a mini-batch stays with stock, and a graph that comes back is fused after a few calls.
+    """
+    debt = derive(ids, (_Debt, num_rows), lambda: _Debt(GPU_SORT_VALUES), _Version())
+    if is_recording_graph(ids):
+        return debt.values <= 0 and not ids.is_inference()  # only the host can tell whether one of those has changed
+    debt.values = 0 if is_due else max(debt.values - ids.size(0) * width, 0)
+    return debt.values == 0

@@ -26,6 +26,7 @@ class Bindings(NamedTuple):
     numbers: Sequence[float]
     indices: Sequence[Index]
     like: Tensor  # empty, with the device and the dtype that the work is done in
+    generated: bool  # whether its kernels are. Backward can't ask: it runs later, and for a GPU on another thread
 
 
 class _Launch(NamedTuple):
@@ -86,7 +87,7 @@ class Plan:
 
     def run(self, bindings: Bindings, tensors: Sequence[Tensor], runner: Runner) -> list[Tensor]:
         """`tensors` are contiguous, with the inputs' shapes."""
-        lengths, numbers, indices, like = bindings
+        lengths, numbers, indices, like, _ = bindings
         slots = dict(enumerate(tensors))
         for stage, reads, writes, frees in self._launches:
             given = [slots[at] for at in reads]

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from pyg_ext import internals
 from pyg_ext.fusion import admission
+from pyg_ext.fusion.expression import Value
+from pyg_ext.fusion.proven import is_proven
+from pyg_ext.fusion.rewrites import WIDE
 from pyg_ext.internals import is_exporting, is_transformed
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.interface import Kernels
@@ -23,8 +26,14 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Below either, capturing a call costs more than it saves.
 MIN_EDGES = 4096
 MIN_VALUES = 1 << 19  # edges × width
+# A GPU is through that many in the time that our Python takes. This is an estimate, like `index.GPU_SORT_VALUES`.
+GPU_MIN_VALUES = 1 << 25
+GPU_TYPES = {"cuda"}
+# Set this once `pytest -m gpu` has passed on a card. Until then, generated GPU kernels need `backend("fused")`.
+GPU_GENERATES_BY_DEFAULT = False
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
+_generated_verdicts: dict[torch.device, str | None] = {}
 _warned: set[str] = set()
 
 
@@ -132,15 +141,52 @@ def may_capture() -> bool:
 
 def defers(data: Tensor, num_edges: int, width: int) -> bool:
     """Whether a gather or a scatter of this size starts an expression."""
-    is_large = num_edges >= MIN_EDGES and num_edges * width >= MIN_VALUES
-    return (is_large or _choice.route == "fused") and data.is_cpu and is_fused(data)
+    least = GPU_MIN_VALUES if is_gpu(data.device) else MIN_VALUES
+    is_large = num_edges >= MIN_EDGES and num_edges * width >= least
+    if not (is_large or _choice.route == "fused") or not is_fused(data):
+        return False
+    return width >= WIDE or generates(data.device)  # for the hand-written kernels, narrow values are weights
 
 
-def program_runner(like: Tensor, tensors: Sequence[Tensor]) -> Callable[[Program, Operands, Tensor], list[Tensor]]:
+def is_gpu(device: torch.device) -> bool:
+    return device.type in GPU_TYPES
+
+
+def generates(device: torch.device) -> bool:
+    """Whether a call that starts now on `device` runs generated kernels."""
+    return generation_obstacle(device) is None
+
+
+def generation_obstacle(device: torch.device) -> str | None:
+    """Why it doesn't, if so."""
+    if not is_gpu(device):
+        return None
+    if not (GPU_GENERATES_BY_DEFAULT or _choice.route == "fused"):
+        return 'generated GPU kernels need backend("fused")'
+    if device not in _generated_verdicts:
+        _generated_verdicts[device] = admission.inspect_device(device, torch.float32, generated=True)
+    if obstacle := _generated_verdicts[device]:
+        give_way(obstacle)
+    return obstacle
+
+
+def expression_obstacle(value: Value, device: torch.device) -> str | None:
+    """Why no kernel may compute `value` on `device`, if so."""
+    obstacle = generation_obstacle(device)
+    return None if obstacle is None or is_proven(value) else obstacle
+
+
+def program_runner(
+    like: Tensor, tensors: Sequence[Tensor], generated: bool
+) -> Callable[[Program, Operands, Tensor], list[Tensor]]:
     """What runs the programs of a plan on `tensors`."""
     if is_transformed() or not all(internals.has_memory(x) for x in tensors):
         return eager.run_program
-    return load_kernels(like.device.type).run_program
+    if generated:
+        return load_kernels(like.device.type).run_program
+    from pyg_ext.kernels import proven  # which imports Triton
+
+    return proven.run_program
 
 
 def _obstacle_of_the_moment() -> str | None:
@@ -162,4 +208,6 @@ def _dispatch_obstacle() -> str | None:
 
 @functools.cache
 def load_kernels(device_type: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(f"pyg_ext.kernels.{device_type}"))
+    return cast(
+        Kernels, importlib.import_module(f"pyg_ext.kernels.{'cuda' if device_type in GPU_TYPES else device_type}")
+    )

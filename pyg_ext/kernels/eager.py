@@ -38,7 +38,7 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
             value = torch.full((), constant if op == "constant" else numbers[source], dtype=dtype, device=device)
         elif op == "noise":
             across = torch.arange(shape[1] * shape[2], device=device)
-            value = noise(tensors[source], places[Place.EDGE].unsqueeze(1), across).view(shape)
+            value = noise(tensors[source].flatten(), places[Place.EDGE].unsqueeze(1), across).view(shape)
         elif op == "fold":
             value = given[0].sum_to_size(shape)
         else:

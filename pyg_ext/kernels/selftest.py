@@ -10,12 +10,32 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import EdgeList, Graph
-from pyg_ext.kernels import reference
+from pyg_ext.kernels import eager, reference
 from pyg_ext.kernels.interface import Dropout, Form, Kernels, Message, Score
+from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program, Step
 
 _NODES, _EDGES, _HEADS, _CHANNELS = 40, 700, 2, 8
 _HUB_EDGES = 300  # more than a GPU takes in one piece
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+# A gated message with dropout. It is summed within each head, over all edges, and by row, beside its maximum there.
+_STEPS = (
+    Step("load", Axes.BOTH, source=0, place=0),
+    Step("load", Axes.BOTH, source=0, place=Place.ROW),
+    Step("tanh", Axes.BOTH, (1,)),
+    Step("mul", Axes.BOTH, (0, 2)),
+    Step("noise", Axes.BOTH, source=1),
+    Step("number", Axes.BOTH),
+    Step("lt", Axes.BOTH, (4, 5)),
+    Step("mul", Axes.BOTH, (3, 6)),
+    Step("fold", Axes.HEADS, (7,)),
+    Step("constant", Axes.BOTH, constant=-1.0),
+)
+_OUTPUTS = (
+    Output(8, Place.EDGE),
+    Output(7, Place.SHARED, "sum"),
+    Output(7, Place.ROW, "sum"),
+    Output(7, Place.ROW, "max", 9),
+)
 
 
 class Mismatch(Exception):
@@ -38,8 +58,7 @@ class SelfTest:
         self._compare("dropout", lambda x: reference.dropout(x, self.dropout), [x], found)
 
     def check_graph_kernels(self) -> None:
-        index = torch.randint(_NODES - 1, (2, _EDGES), generator=self.generator)  # the last node has no edge
-        index[0, :_HUB_EDGES], index[1, -_HUB_EDGES:] = 1, 2
+        index = self._edge_index()
         ids, there = torch.arange(_EDGES), index.to(self.device)
         graph = self.kernels.build_graph(there[0], there[1], _NODES, _NODES, None)
         edges = EdgeList(index[0], index[1], ids, _NODES, _EDGES)
@@ -51,6 +70,30 @@ class SelfTest:
         self._check_attention(Form.ADDITIVE, graph, edges)
         self._check_attention(Form.GATV2, graph, edges)
         self._check_attention(Form.DOT, segments, edges._replace(source=ids))
+
+    def check_programs(self) -> None:
+        """Generated kernels, on both schedules: by rows, and in the order of the edges."""
+        source, target = self._edge_index().to(self.device, torch.int32)
+        rows, x = self.kernels.group(target, _NODES), self._random(_NODES, _HEADS * _CHANNELS)
+        assert rows.edge is not None
+        lengths = _EDGES, 1, _NODES, _NODES
+        operands = Operands([x, self.dropout_there.seed], [2.0**23], rows, [source[rows.edge]], _EDGES, lengths)
+        self._check_program(Program(_STEPS, _OUTPUTS, _HEADS, _CHANNELS), operands)
+        steps = tuple(step._replace(place=1) if step.place == Place.ROW else step for step in _STEPS)
+        operands = operands._replace(rows=None, columns=[source, target], lengths=lengths[:2])
+        self._check_program(Program(steps, _OUTPUTS[:2], _HEADS, _CHANNELS), operands)
+
+    def _check_program(self, program: Program, operands: Operands) -> None:
+        x = operands.tensors[0]
+        found = self.kernels.run_program(program, operands, x.new_empty(0))
+        exact = eager.run_program(program, operands, x.new_empty(0, dtype=torch.float64))
+        for out, wanted in zip(found, exact, strict=True):
+            self._compare("a generated kernel", wanted.cpu, [], out)
+
+    def _edge_index(self) -> Tensor:
+        index = torch.randint(_NODES - 1, (2, _EDGES), generator=self.generator)  # the last node has no edge
+        index[0, :_HUB_EDGES], index[1, -_HUB_EDGES:] = 1, 2
+        return index
 
     def _check_fingerprint(self, index: Tensor) -> None:
         known, unchanged = self.kernels.fingerprint(index), self.kernels.unchanged

@@ -3,13 +3,15 @@
 Triton chooses between the two when it is imported, so each has a process of its own.
 """
 
+import functools
 import importlib.util
+import math
 import multiprocessing
 import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +25,7 @@ from pyg_ext.kernels import selftest
 from pyg_ext.kernels.interface import Dropout
 from pyg_ext.ops import operation
 from tests.kernels import test_cuda_kernels as corners
+from tests.kernels import test_cuda_programs as programs
 from tests.kernels import test_parity as parity
 from tests.support import SMALL_SHAPE, assert_agree, random_edges
 
@@ -36,9 +39,8 @@ CPU = torch.device("cpu")
 def use_triton_on_the_cpu(interpret):
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"  # as later versions of Triton have it
-    from pyg_ext.kernels import cuda
-
-    routing.load_kernels = lambda device_type: cuda
+    routing.GPU_TYPES.add("cpu")
+    routing.load_kernels("cpu").MIN_MATMUL_WORK = math.inf  # a question that is asked only about CPU tensors
     widened = operation._widened  # only the reference may have its inputs widened here
 
     def widened_for_the_reference(inputs):
@@ -109,6 +111,29 @@ def test_corner(interpreted, test):
     interpreted(test, CPU)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        *((programs.test_every_kind_of_step, case) for case in programs.STEP_CASES),
+        *((programs.test_every_function, dtype) for dtype in (torch.float32, torch.float64)),
+        (programs.test_nan_wins_a_maximum_and_stays_in_its_row,),
+        *((programs.test_drawn_programs, dtype) for dtype in (torch.float32, torch.float64, torch.float16)),
+        *((programs.test_all_is_generated_when_asked, name) for name in ("TransformerConv", "GENConv", "maximum")),
+        *((programs.test_sums_take_the_hand_written_kernels_by_default, name, torch.float32) for name in programs.SUMS),
+        (programs.test_sums_take_the_hand_written_kernels_by_default, "mean", torch.float16),
+        (programs.test_weights_alone_get_their_gradient_by_default,),
+        *((programs.test_the_rest_runs_as_stock_by_default, name) for name in programs.OTHERS),
+        (programs.test_drawn_programs_generate_nothing_by_default,),
+        (programs.test_one_constant_makes_generated_kernels_the_default,),
+        *((programs.test_the_default_takes_no_more_memory_than_stock, x) for x in (torch.float32, torch.bfloat16)),
+        (programs.test_a_new_index_is_sorted_only_once_that_pays,),
+    ],
+    ids=lambda call: "-".join([call[0].__name__.removeprefix("test_"), *map(str, call[1:])]),
+)
+def test_captured_code(interpreted, call):
+    interpreted(call[0], CPU, *call[1:])
+
+
 @contextmanager
 def a_card(capability, cache):
     """The self-test of a mock GPU, which runs on CPU tensors. Gives the function that returns the verdict."""
@@ -118,7 +143,7 @@ def a_card(capability, cache):
         mock.patch.multiple(torch.cuda, get_device_capability=lambda _: capability, get_device_name=lambda _: "Card"),
         mock.patch.object(selftest, "SelfTest", lambda kernels, device, dtype: real(kernels, CPU, dtype)),
     ):
-        yield lambda dtype=torch.float32: admission.inspect_device(torch.device("cuda", 0), dtype)
+        yield functools.partial(admission.inspect_device, torch.device("cuda", 0))
 
 
 def admit_a_new_card(cache, dtype):
@@ -144,6 +169,25 @@ def test_the_self_test_admits_a_card_and_only_its_success_is_kept(interpreted, t
     interpreted(admit_a_new_card, tmp_path, dtype)
 
 
+def admit_generated_kernels(cache):
+    functions = routing.load_kernels("cuda").functions.FUNCTIONS
+    forget = routing.load_kernels("cuda").schedules.kernel_of.cache_clear
+    with a_card((9, 0), cache) as verdict:  # where the hand-written kernels may need no test
+        with mock.patch.dict(functions, tanh="{0}"):
+            forget()
+            obstacle = verdict(torch.float32, generated=True)
+        forget()
+        assert "a generated kernel differs from plain torch" in obstacle
+        assert verdict(torch.float32, generated=True) is None
+    _, ours, step = programs.twins("maximum", CPU)
+    with mock.patch.dict(routing._generated_verdicts, {CPU: obstacle}), pytest.raises(RuntimeError, match="self-test"):
+        step(ours, "fused")
+
+
+def test_generated_kernels_have_a_self_test_of_their_own(interpreted, tmp_path):
+    interpreted(admit_generated_kernels, tmp_path)
+
+
 def sum_over_a_buffer_that_is_rewritten():
     """As Inductor does: the same tensor holds another graph, and its version stays."""
     x, buffer = torch.randn(9, 7), torch.empty(2, 40, dtype=torch.long)
@@ -157,8 +201,9 @@ def test_a_compiled_program_sees_a_rewritten_buffer(interpreted):
     interpreted(sum_over_a_buffer_that_is_rewritten)
 
 
-def compile_everything(capability, dtype, shape):
-    """Gives the names of the package's kernels, and the machine code of those that a call of each operation needs."""
+@contextmanager
+def compiling_for(capability):
+    """Launches only compile. Gives the list of each one's kernel and what the compiler made of it."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -169,26 +214,39 @@ def compile_everything(capability, dtype, shape):
             get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
-    built, launch = {}, kernels.launching.launch
+    built, launch = [], kernels.launching.launch
 
-    def compile_only(kernel, programs, warps, *arguments):
+    def compile_only(kernel, programs, warps, *arguments, **options):
         def run(*arguments, **options):
-            compiled = kernel.run(*arguments, **options | {"warmup": True})
-            assert compiled.metadata.enable_fp_fusion
-            built[kernel.__name__] = compiled.asm["ptx"]
+            built.append((kernel, kernel.run(*arguments, **options | {"warmup": True})))
 
-        launch(SimpleNamespace(run=run), max(programs, 1), warps, *arguments)
+        launch(SimpleNamespace(run=run), max(programs, 1), warps, *arguments, **options)
 
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"{kernels.__name__}.")]
-    for module in modules:
-        if module is not kernels.launching:
-            module.launch = compile_only
-    with mock.patch.object(parity, "assert_agree"), mock.patch.multiple(kernels.pieces, MIN_LENGTH=2, MAX_LENGTH=2):
+    with ExitStack() as stack:
+        for module in cuda_modules():
+            if module is not kernels.launching and hasattr(module, "launch"):
+                stack.enter_context(mock.patch.object(module, "launch", compile_only))
+        stack.enter_context(programs.short_pieces(2))
+        yield built
+
+
+def cuda_modules():
+    return [module for name, module in sys.modules.items() if name.startswith("pyg_ext.kernels.cuda.")]
+
+
+def compile_everything(capability, dtype, shape):
+    """Gives the names of the package's kernels, and the machine code of those that a call of each operation needs."""
+    import triton
+
+    kernels = routing.load_kernels("cuda")
+    with mock.patch.object(parity, "assert_agree"), compiling_for(capability) as built:
         corners.check_everything((corners.GRAPH[0].clone(), 9, 7), shape, CPU, dtype)
         kernels.dropout(torch.ones(3, dtype=dtype), Dropout(0.5, torch.tensor([1, 2])))
+    assert all(compiled.metadata.enable_fp_fusion for _, compiled in built)
     # Only a kernel that is launched has arguments to keep from being specialised on.
-    launched = [x for module in modules for x in vars(module).values() if isinstance(x, triton.JITFunction)]
-    return {kernel.__name__ for kernel in launched if kernel.do_not_specialize}, built
+    launched = [x for module in cuda_modules() for x in vars(module).values() if isinstance(x, triton.JITFunction)]
+    code = {kernel.__name__: compiled.asm["ptx"] for kernel, compiled in built}
+    return {kernel.__name__ for kernel in launched if kernel.do_not_specialize}, code
 
 
 @pytest.mark.parametrize(
@@ -210,3 +268,31 @@ def test_every_kernel_compiles_without_atomics(compiled, capability, dtype, shap
     for name, ptx in built.items():
         assert f".target sm_{capability}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx), name
+
+
+def compile_programs(capability, grid, walk, dtype):
+    like = torch.empty(0, dtype=torch.promote_types(dtype, torch.float32))
+    with compiling_for(capability) as built:
+        for call in (programs.every_kind_of_step(grid, walk, CPU, dtype), programs.every_function(CPU, like.dtype)):
+            routing.load_kernels("cuda").run_program(*call, like)
+    assert not any(compiled.metadata.enable_fp_fusion for _, compiled in built)
+    return [compiled.asm["ptx"] for _, compiled in built]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (75, (3, 5), "rows", torch.float32),
+        (75, (8, 8), "edges", torch.bfloat16),
+        (80, (2, 260), "sorted rows", torch.float16),
+        (90, (1, 1), "rows", torch.float32),
+        (90, (4, 16), "rows", torch.float64),
+    ],
+    ids=str,
+)
+def test_generated_kernels_compile_without_atomics(compiled, case):
+    built = compiled(compile_programs, *case)
+    assert len(built) >= 2
+    for ptx in built:
+        assert f".target sm_{case[0]}" in ptx
+        assert not re.search(r"\b(atom|red)\.", ptx)

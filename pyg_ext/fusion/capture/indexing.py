@@ -12,9 +12,9 @@ from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, repla
 from pyg_ext.fusion.capture.shapes import view
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.expression import Value, constant_of, gather, number, reduce, walk, where
-from pyg_ext.fusion.index import Index
+from pyg_ext.fusion.index import Index, is_recording_graph, repays_sorting
 from pyg_ext.fusion.rewrites import WIDE
-from pyg_ext.fusion.routing import current_route, defers
+from pyg_ext.fusion.routing import current_route, defers, is_gpu
 
 _REDUCERS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 
@@ -32,6 +32,9 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
     ):
         raise Unfused
     if not (is_due or defers(data, ids.size(0), width)):
+        raise Unfused
+    if is_gpu(ids.device) and not repays_sorting(ids, num_rows, width, is_due or current_route() == "fused"):
+        tape.log.stops["on a GPU, sorting a new index would cost more than this call gains"] = None
         raise Unfused
     index = tape.watch.index(ids, num_rows)
     if index is None:  # torch counts a negative one from the end, or says what is wrong
@@ -125,11 +128,13 @@ def _scatter(
     if not (is_lazy or (is_ordinary(src) and width > 1)) or not (isinstance(out, Lazy) or is_ordinary(out)):
         raise Unfused
     index = _index(tape, ids, out.size(axis), src, width, is_lazy and src.size(axis) in tape.edge_counts)
-    start = _filling(out)
-    if start is None and (how, include_self) != ("sum", True):
+    only_adds = (how, include_self) == ("sum", True)
+    start = _filling(out, only_adds)
+    if start is None and not only_adds:
         raise Unfused
     value = value_of(tape, src, src.shape, axis, src.device, True)
     result = _reduction(value, index, how, include_self, start or 0.0)
+    tape.check(result, out.device)
     if value.per_edge or value.width >= WIDE:
         tape.log.fused[f"{how.removeprefix('a')} of width {width}"] = None
     in_place = function.__name__.endswith("_")
@@ -163,11 +168,13 @@ def _reduction(value: Value, index: Index, how: str, include_self: bool, start: 
     return where(count > 0, result, start) if start else result
 
 
-def _filling(out: Tensor) -> float | None:
+def _filling(out: Tensor, is_optional: bool) -> float | None:
     """The one number that `out` holds, if it is no part of autograd."""
     if isinstance(out, Lazy):
         return constant_of(out.recording.value)
     if out.requires_grad:
+        return None
+    if is_gpu(out.device) and (is_optional or is_recording_graph(out)):  # a look makes the host wait
         return None
     least, greatest = torch.aminmax(out)
     return float(least) if least == greatest else None

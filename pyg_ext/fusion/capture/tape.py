@@ -22,8 +22,8 @@ from pyg_ext.fusion.evaluation import Tap, prepare
 from pyg_ext.fusion.expression import Value, constant_of, detach, walk
 from pyg_ext.fusion.index import Index
 from pyg_ext.fusion.operands import Operand, copy_of
-from pyg_ext.fusion.rewrites import is_wide, select
-from pyg_ext.fusion.routing import give_way
+from pyg_ext.fusion.rewrites import WIDE, is_wide, select
+from pyg_ext.fusion.routing import expression_obstacle, give_way
 
 # A stop is blamed on the first line outside these.
 _LIBRARIES = (
@@ -81,8 +81,16 @@ class Tape:
         root = lazy if lazy.recording.base is None else lazy.recording.base
         return root.recording.owner is self and root.recording.pending.data is None
 
+    def check(self, value: Value, device: torch.device) -> None:
+        """Raises `Unfused` unless the kernels of `device` may compute `value`."""
+        if obstacle := expression_obstacle(value, device):
+            if is_wide(value) or (value.width >= WIDE and any(part.op in ("max", "min") for part in walk([value]))):
+                self.log.stops[f"the operation at {_users_line()} is more than a weighted sum, and {obstacle}"] = None
+            raise Unfused
+
     def wrap(self, value: Value, shape: Sequence[int], axis: int, dtype: torch.dtype, device: torch.device) -> Lazy:
         """A new contiguous tensor. Its value is one that no other tensor has."""
+        self.check(value, device)
         value = value if torch.is_grad_enabled() else detach(value)
         is_join = value.op == "join" and value.length == shape[axis]  # rules look for those at the top
         value = Value(value.op if is_join else "copy", value.args if is_join else (value,), shape[axis], value.width)

@@ -10,6 +10,7 @@ from pyg_ext.kernels.cuda.attending import attention
 from pyg_ext.kernels.cuda.attending_backward import attention_backward
 from pyg_ext.kernels.cuda.dropping import dropout
 from pyg_ext.kernels.cuda.products import column_sums, segment_dots, segment_dots_backward
+from pyg_ext.kernels.cuda.programs import empty_like, run_program, scatters
 from pyg_ext.kernels.cuda.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
 from pyg_ext.kernels.cuda.structure import build_graph, group, inverse_counts
@@ -23,11 +24,14 @@ __all__ = [
     "column_sums",
     "dropout",
     "edge_gradients",
+    "empty_like",
     "fingerprint",
     "group",
     "inverse_counts",
     "node_scores",
     "node_scores_backward",
+    "run_program",
+    "scatters",
     "segment_dots",
     "segment_dots_backward",
     "segment_softmax",

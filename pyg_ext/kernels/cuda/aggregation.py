@@ -31,8 +31,8 @@ MERGE = Tuning(warps=1, chunks=1, steps=16, row_bytes=512)
 EDGE_GRADIENTS = Tuning(warps=2, chunks=1, steps=2, row_bytes=512)
 
 
-def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
-    out = message.x.new_empty(rows.num_rows, message.x.size(1))
+def aggregate(rows: Csr, message: Message, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    out = message.x.new_empty(rows.num_rows, message.x.size(1), dtype=dtype)
     edge = None if message.weight is None and message.edge_attr is None else rows.edge
     _sum_into(out, plan_of(rows), SUM, rows.neighbor, edge, Message(*map(dense, message)), dense(bias))
     return out

@@ -29,9 +29,14 @@ def dropout_arguments(dropout: Dropout | None) -> tuple[Tensor | None, int, floa
 def dropout_factors(
     seed: tl.tensor, threshold: tl.tensor, scale: tl.tensor, row: tl.tensor, column: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
+    return tl.where(noise(seed, row, column) >= threshold, tl.full((), scale, dtype), 0.0)
+
+
+@triton.jit
+def noise(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     bits = _mix(row.to(tl.uint32) ^ tl.load(seed).to(tl.uint32))
     bits = _mix(bits + tl.load(seed + 1).to(tl.uint32) + column.to(tl.uint32) * _COLUMN_STEP)
-    return tl.where((bits >> 8).to(tl.int32) >= threshold, tl.full((), scale, dtype), 0.0)
+    return (bits >> 8).to(tl.int32)
 
 
 @triton.jit

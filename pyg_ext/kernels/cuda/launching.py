@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 
-def launch(kernel: Any, programs: int, warps: int, *arguments: Any) -> None:
-    """Runs `kernel` on the device of its first argument, a tensor, in the current stream there."""
+def launch(kernel: Any, programs: int, warps: int, *arguments: Any, contracts: bool = True) -> None:
+    """Runs `kernel` on the device of its first argument, a tensor, in the current stream there.
+
+    `contracts` lets the compiler fuse a product and a sum into one instruction, which rounds once.
+    """
     if programs > 0:
         with torch.cuda.device(arguments[0].get_device()):
-            kernel.run(*arguments, grid=(programs,), num_warps=warps, enable_fp_fusion=True, warmup=False)
+            kernel.run(*arguments, grid=(programs,), num_warps=warps, enable_fp_fusion=contracts, warmup=False)
 
 
 def dense(tensor: Tensor | None) -> Any:

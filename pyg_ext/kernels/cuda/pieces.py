@@ -95,6 +95,11 @@ class Pieces(NamedTuple):
 def take_pieces(table: tl.tensor, count: tl.tensor, longest: tl.tensor, tile: Tile) -> tl.tuple:
     """This program's pieces and block, from `Plan.arguments()`."""
     number, block = place(count, tile.ROWS)
+    return pieces_of_tile(table, count, longest, tile, number), block
+
+
+@triton.jit
+def pieces_of_tile(table: tl.tensor, count: tl.tensor, longest: tl.tensor, tile: Tile, number: tl.tensor) -> Pieces:
     at = number * tile.ROWS + own_row(tile)
     live, listed = at < count, longest < 0
     fields = table + tl.where(listed, 4 * at, at)
@@ -103,7 +108,7 @@ def take_pieces(table: tl.tensor, count: tl.tensor, longest: tl.tensor, tile: Ti
     row = tl.where(listed, tl.load(fields + 2, live & listed, 0), at).to(tl.int32)
     slot = tl.load(fields + 3, live & listed, -1).to(tl.int32)
     steps = tl.load(table + 4 * tile.ROWS * number + 1, listed, longest).to(tl.int32)
-    return Pieces(tl.where(length > 0, start, 0), length, row, slot, live, steps), block
+    return Pieces(tl.where(length > 0, start, 0), length, row, slot, live, steps)
 
 
 @triton.jit

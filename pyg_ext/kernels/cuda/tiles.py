@@ -71,6 +71,11 @@ def over_heads(tuning: Tuning, heads: int, channels: int, itemsize: int) -> Tili
     return _tiling(tuning, heads, channels, _padded(channels), itemsize)
 
 
+def over_grid(tuning: Tuning, heads: int, channels: int, itemsize: int) -> Tiling:
+    """Tiles `[rows, heads, channels]`, cutting a head that is too wide too. `blocks` counts only those of heads."""
+    return _tiling(tuning, heads, channels, min(_padded(channels), tuning.row_bytes // itemsize), itemsize)
+
+
 def with_channels(tile: Tile, channels: int) -> Tile:
     """The same threads, for an array of another width."""
     align = _alignment(channels, tile.ALIGN.value)
@@ -151,10 +156,22 @@ def head_lanes(tile: Tile, block: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def full_lanes(tile: Tile, block: tl.tensor) -> tl.tuple:
-    """Of `[rows, heads, channels]`."""
-    heads, head, is_head = head_lanes(tile, block)
-    channels, channel, is_channel = column_lanes(tile, 0)
+    """Of `[rows, heads, channels]`, with whole heads."""
+    return grid_lanes(tile, block, 0)
+
+
+@triton.jit
+def grid_lanes(tile: Tile, head_block: tl.tensor, channel_block: tl.tensor) -> tl.tuple:
+    heads, head, is_head = head_lanes(tile, head_block)
+    channels, channel, is_channel = column_lanes(tile, channel_block)
     return heads * channels, head * channels + channel, is_head & is_channel
+
+
+@triton.jit
+def single_lanes(tile: Tile, width: tl.constexpr, column: tl.constexpr) -> tl.tuple:
+    """Of one column of `[rows, width]`. A row's threads all read, and write, the same."""
+    offset = tl.full(_thread(tile).shape, column, tl.int32)
+    return tl.full((), width, tl.int32), offset, offset < width
 
 
 @triton.jit
@@ -165,6 +182,12 @@ def zeros(lanes: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def zeros_by_step(tile: Tile, dtype: tl.constexpr) -> tl.tensor:
     return tl.zeros((tile.ROWS * tile.HEADS * tile.GROUP, tile.STEPS, tile.CHUNKS, tile.ALIGN), dtype)
+
+
+@triton.jit
+def zeros_for_lanes(tile: Tile, lanes: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
+    """For each step."""
+    return zeros(lanes, dtype) + tl.zeros((1, tile.STEPS, 1, 1), dtype)
 
 
 @triton.jit
@@ -208,6 +231,13 @@ def sum_channels(x: tl.tensor, tile: Tile) -> tl.tensor:
     grouped = tl.reshape(own, (tile.ROWS * tile.HEADS, tile.GROUP, x.shape[1]))
     total = tl.broadcast_to(tl.sum(grouped, 1, keep_dims=True), grouped.shape)
     return tl.reshape(total, own.shape)[:, :, None, None]
+
+
+@triton.jit
+def sum_heads(x: tl.tensor, tile: Tile) -> tl.tensor:
+    """The threads of every head get the sum."""
+    by_head = tl.reshape(x, (tile.ROWS, tile.HEADS, tile.GROUP, x.shape[1], x.shape[2], x.shape[3]))
+    return tl.reshape(tl.broadcast_to(tl.sum(by_head, 1, keep_dims=True), by_head.shape), x.shape)
 
 
 @triton.jit
