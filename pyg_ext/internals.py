@@ -1,5 +1,6 @@
 """Every private name of torch, PyG or Numba that we lean on, with its reason."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
@@ -15,6 +16,8 @@ Hooks = tuple[Callable[..., object], Callable[..., object]]
 FunctionBase = torch.autograd.function._SingleLevelFunction
 # Operators of `torch.ops`, whose names don't tell whether they write.
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+# TorchScript's functions and methods, whose calls no mode sees.
+SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 # Turn `__torch_function__` off: for subclasses, and for modes as well.
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 without_overrides = torch._C.DisableTorchFunction
@@ -77,6 +80,11 @@ def has_memory(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x)
 
 
+def has_storage(x: Tensor) -> bool:
+    """Also true of a subclass, which may share the memory of a plain tensor."""
+    return torch._C._has_storage(x)
+
+
 def holds_its_values(x: Tensor) -> bool:
     """The gradient of `sgn` is zeros without memory, and `conj().imag` keeps its minus sign as a flag."""
     return not (x._is_zerotensor() or x.is_neg())
@@ -85,6 +93,26 @@ def holds_its_values(x: Tensor) -> bool:
 def is_unshared(x: Tensor) -> bool:
     """Whether no view, and nothing in torch, refers to `x` or its memory. The storage's Python object counts as one."""
     return x._use_count() == 1 and torch._C._storage_Use_Count(x.untyped_storage()._cdata) == 2
+
+
+def copy_on_write(x: Tensor) -> Tensor | None:
+    """A copy that shares the memory of `x` until either is written to. None unless torch alone owns that memory."""
+    # Neither this nor the first write takes a lock, so two threads must not do it to one tensor.
+    if not x.untyped_storage().resizable() or threading.current_thread() is not threading.main_thread():
+        return None
+    try:
+        return torch._lazy_clone(x)
+    except RuntimeError:  # an allocator that keeps a record of its own beside the memory
+        return None
+
+
+def address_of(x: Tensor) -> int:
+    """For reading. `data_ptr` counts as a write, which would end the sharing of `copy_on_write`."""
+    return torch._C._data_address(x) + int(x.storage_offset()) * x.element_size()
+
+
+def num_entries(sparse: Tensor) -> int:
+    return sparse._nnz()
 
 
 def without_memory(kind: type[Tensor], like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -105,6 +133,11 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
 def unwrapped_index(index: Tensor) -> Tensor:
     """PyG's `EdgeIndex` and `Index` wrap the tensor that owns the memory."""
     return index if type(index) is Tensor else getattr(index, "_data", index)
+
+
+# A `with` statement runs Python on its way in and out, where a Ctrl-C would leave the mode behind.
+push_mode, pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
+count_modes = torch._C._len_torch_function_stack
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """Turns the stock layers of a model into ours, and has the rest captured."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch_geometric import nn as pyg
 
-from pyg_ext.dropin.captured import captured_class, is_captured
+from pyg_ext.dropin.captured import capture_calls
 from pyg_ext.nn.dropout import Dropout
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gatv2_conv import GATv2Conv
@@ -20,7 +20,7 @@ from pyg_ext.nn.sage_conv import SAGEConv
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_OURS: dict[type, type] = {
+_OURS: dict[type, type[torch.nn.Module]] = {
     pyg.GCNConv: GCNConv,
     pyg.GATConv: GATConv,
     pyg.GATv2Conv: GATv2Conv,
@@ -34,6 +34,7 @@ _OURS: dict[type, type] = {
 
 # Captured when the module that calls them is. Their exact classes matter to torch, to PyG and to our own layers.
 _PARTS = ("torch.", "pyg_ext.", "torch_geometric.nn.dense.", "torch_geometric.nn.aggr.", "torch_geometric.nn.norm.")
+_IS_OURS = "it is from pyg_ext already"
 
 
 class Decision(NamedTuple):
@@ -42,13 +43,12 @@ class Decision(NamedTuple):
     name: str  # as in `named_modules`
     kind: str  # its class
     swapped: bool  # whether it became one of our layers
-    reason: str | None  # why not; or why, though swapped, it passes messages for now
-    captured: bool = False  # whether its own code is fused as it runs
+    reason: str | None  # why not; or why, though swapped, it passes messages, which are then captured
 
     def __str__(self) -> str:
-        verb = "captured" if self.captured else "swapped" if self.swapped else "left"
-        line = f"{verb:7} {self.name or '(the model)'} ({self.kind})"
-        return line if self.reason is None else f"{line}: {self.reason}"
+        verb = "swapped" if self.swapped else "left" if self.reason == _IS_OURS else "captured"
+        line = f"{verb:8} {self.name or '(the model)'} ({self.kind})"
+        return line if self.reason is None else f"{line}{', and captured' * self.swapped}: {self.reason}"
 
 
 def accelerate(model: Model, *, report: Callable[[Decision], object] | None = None) -> Model:
@@ -73,15 +73,15 @@ def accelerate(model: Model, *, report: Callable[[Decision], object] | None = No
             _swap(module)
             reason = module._need_for_messages() if isinstance(module, Layer) else None
         if _needs_capture(module):
-            module.__class__ = captured_class(type(module))
+            capture_calls(module)
         if report is not None and isinstance(module, (pyg.MessagePassing, torch.nn.Dropout)):
-            report(Decision(name, type(module).__name__, swaps, reason, is_captured(module)))
+            report(Decision(name, type(module).__name__, swaps, reason))
     return model
 
 
 def _reason_to_leave(module: torch.nn.Module) -> str | None:
     if isinstance(module, (Layer, Dropout)):
-        return "it is from pyg_ext already"
+        return _IS_OURS
     if type(module) in _OURS:
         return "its 'forward' has been replaced" if "forward" in vars(module) else None
     for stock in _OURS:
@@ -91,13 +91,11 @@ def _reason_to_leave(module: torch.nn.Module) -> str | None:
 
 
 def _needs_capture(module: torch.nn.Module) -> bool:
-    if is_captured(module) or is_parametrized(module):  # torch finds its way back by the first base of the class
-        return False
     passes_messages = isinstance(module, Layer) and module._need_for_messages() is not None
-    return passes_messages or not type(module).__module__.startswith(_PARTS)
+    return passes_messages or not type_before_parametrizations(module).__module__.startswith(_PARTS)
 
 
-def _swap(module: Any) -> None:
+def _swap(module: torch.nn.Module) -> None:
     stock = type(module)
     module.__class__ = _OURS[stock]
     if not isinstance(module, Layer):
@@ -105,7 +103,7 @@ def _swap(module: Any) -> None:
     module._set_jittable_templates()
     # Explaining and decomposing bind one of the stock class's methods to the instance.
     bound = getattr(vars(module).get("propagate"), "__func__", None)
-    if bound is not None and bound in (stock.propagate, pyg.MessagePassing.propagate):
+    if bound is not None and bound in (getattr(stock, "propagate", None), pyg.MessagePassing.propagate):
         del module.propagate
         if module.explain or module.decomposed_layers > 1:
             module.propagate = pyg.MessagePassing.propagate.__get__(module)

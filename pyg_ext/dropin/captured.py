@@ -7,131 +7,145 @@ the capture is not run after a Ctrl-C.
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import SupportsIndex, cast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, SupportsIndex, cast
 
 import torch
-from torch import Tensor
 from torch.nn import Module
-from torch_geometric.data import Data, HeteroData
+from torch.nn.utils.parametrize import is_parametrized
 from torch_geometric.nn import MessagePassing
 
+from pyg_ext.dropin.sizes import count_edges
 from pyg_ext.fusion.capture.mode import active_tape, capture
 from pyg_ext.fusion.capture.tape import Log, Tape
 from pyg_ext.fusion.routing import capture_obstacle
 from pyg_ext.ops.projection import linear
 
 Method = Callable[..., object]
-_MAX_NESTING = 3  # of the containers that are searched for a large tensor
-_MAX_ITEMS = 64  # of one list
-
-_LOG = "_pyg_ext_log"
 
 
-class _Latest:
-    """The log of a module's latest call, and the tape that it was on. Copies and pickles leave it out."""
-
-    def __init__(self) -> None:
-        self.log: Log | None = None
-        self.tape: Callable[[], Tape | None] = lambda: None
-
-
-def is_captured(module: Module) -> bool:
-    return "_uncaptured" in vars(type(module))
+@dataclass
+class LatestCall:
+    module: "weakref.ref[Module]"  # whose death removes this
+    log: Log | None = None
+    tape: "weakref.ref[Tape] | None" = None
+    obstacle: str | None = None  # why the call was not captured
 
 
-def latest_log(module: Module) -> Log | None:
-    latest = vars(module).get(_LOG)
-    return latest.log if isinstance(latest, _Latest) else None
+# By the module's `id`. An attribute would end up in its copies and pickles.
+_latest: dict[int, LatestCall] = {}
+
+
+class Captured(Module):
+    """Comes before the module's own class among the bases."""
+
+    _uncaptured: ClassVar[type[Module]]
+
+    def __init_subclass__(cls) -> None:
+        """That of the user's class is not called, since it may register the class or ask for arguments."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """Pickle finds a class by its name, which is that of the user's."""
+        maker, arguments, *rest = cast(tuple[Method, tuple[object, ...]], super().__reduce_ex__(2))
+        return _rebuild, (maker, *[self._uncaptured if each is type(self) else each for each in arguments]), *rest
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Here PyG generates code, and sets it on the class."""
+        captured, self.__class__ = type(self), self._uncaptured  # type: ignore[assignment]
+        self.__setstate__(state)
+        self.__class__ = captured
+
+    def __prepare_scriptable__(self) -> Module:
+        """TorchScript compiles a twin of the user's class, with the same parameters."""
+        twin = object.__new__(self._uncaptured)
+        vars(twin).update(vars(self), _modules=dict(self._modules))
+        return cast(Module, getattr(twin, "__prepare_scriptable__", lambda: twin)())
+
+
+def capture_calls(module: Module) -> None:
+    kind = type(module)
+    if isinstance(module, Captured):
+        return
+    if is_parametrized(module):  # torch made this class for the module, and finds its way back by the first base
+        module.__class__ = type(kind.__name__, (_captured_class(kind.__bases__[0]),), dict(vars(kind)))
+    else:
+        module.__class__ = _captured_class(kind)
+
+
+def latest_call(module: Module) -> LatestCall | None:
+    return _latest.get(id(module))
 
 
 @functools.cache
-def captured_class(base: type[Module]) -> type[Module]:
+def _captured_class(base: type[Module]) -> type[Module]:
     """It has the name of `base`. Besides a call, it captures the public methods of a user's model, such as `decode`."""
-
-    def reduce(self: Module, protocol: SupportsIndex) -> tuple[object, ...]:
-        maker, arguments, state, *rest = cast(tuple[Method, tuple[object, ...], object], base.__reduce_ex__(self, 2))
-        if isinstance(state, dict):
-            state = {name: value for name, value in state.items() if name != _LOG}
-        return _rebuild, (base, maker, tuple(None if each is type(self) else each for each in arguments)), state, *rest
-
     namespace: dict[str, object] = {name: _captured(base, name) for name in ("__call__", *_public_methods(base))}
-    namespace.update(_uncaptured=base, __reduce_ex__=reduce, __slots__=(), __doc__=base.__doc__)
+    namespace.update(_uncaptured=base, __slots__=(), __doc__=base.__doc__)
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
-    return type(base)(base.__name__, (base,), namespace)  # type: ignore[misc]
+    return cast(type[Module], type(base)(base.__name__, (Captured, base), namespace))  # type: ignore[misc]
 
 
-def _rebuild(base: type[Module], maker: Method, arguments: tuple[object, ...]) -> Module:
-    module = cast(Module, maker(*(base if each is None else each for each in arguments)))
-    module.__class__ = captured_class(base)
+def _rebuild(maker: Callable[..., Module], *arguments: object) -> Module:
+    module = maker(*arguments)
+    module.__class__ = _captured_class(type(module))
     return module
 
 
 def _public_methods(base: type[Module]) -> Iterator[str]:
+    """Those written beside `forward` or in the class's own file. A framework's, such as Lightning's `log`, are not."""
     if issubclass(base, MessagePassing):
         return
+    files = base.__module__, getattr(base.forward, "__module__", None)
     for name in dir(base):
-        method = inspect.getattr_static(base, name)
-        is_public = inspect.isfunction(method) and not name.startswith("_") and not hasattr(Module, name)
-        if is_public and method.__module__ == base.__module__ and not inspect.isgeneratorfunction(method):
-            yield name
+        method = inspect.getattr_static(base, name, None)
+        if inspect.isfunction(method) and not name.startswith("_") and not hasattr(Module, name):
+            is_plain = not (inspect.isgeneratorfunction(method) or inspect.iscoroutinefunction(method))
+            if is_plain and method.__module__ in files:
+                yield name
 
 
 def _captured(base: type[Module], name: str) -> Method:
-    @functools.wraps(getattr(base, name))
+    is_layer = issubclass(base, MessagePassing)
+
     def call(self: Module, /, *args: object, **kwargs: object) -> object:
         method = getattr(base, name)  # looked up now, since torch.fx patches `__call__`
         if torch.compiler.is_compiling():
             return method(self, *args, **kwargs)
         if (tape := active_tape()) is not None:
-            return _logged(tape, method, self, args, kwargs)
-        longest = max(map(_longest, (args, kwargs, self._buffers, self._parameters, *_tensors_of(self))))
-        if obstacle := capture_obstacle(longest):
+            # What a layer's own modules do, such as its aggregation, is reported with the layer.
+            if tape.log.is_of_layer and not is_layer:
+                return method(self, *args, **kwargs)
+            outer = tape.log
+            try:
+                return _logged(self, method, args, kwargs, tape)
+            finally:
+                tape.log = outer
+        if obstacle := capture_obstacle(count_edges(self, (*args, *kwargs.values()), is_layer)):
             if name == "__call__":
-                _latest(self).log = Log(skipped=obstacle)
+                latest = _latest_of(self)
+                latest.log, latest.obstacle = None, obstacle
             return method(self, *args, **kwargs)
-        with capture(linear) as tape:
-            return _logged(tape, method, self, args, kwargs, ends=True)
+        return capture(linear, functools.partial(_logged, self, method, args, kwargs))
 
-    return call
-
-
-def _logged(
-    tape: Tape, method: Method, module: Module, args: tuple[object, ...], kwargs: dict[str, object], ends: bool = False
-) -> object:
-    latest, outer = _latest(module), tape.log
-    previous = latest.log  # its indices must live until this call has looked for them
-    if previous is None or latest.tape() is not tape:
-        latest.log, latest.tape = Log(), weakref.ref(tape)
-    tape.log = cast(Log, latest.log)
-    try:
-        result = method(module, *args, **kwargs)
-        if ends:
-            tape.finish()
-        return result
-    finally:
-        tape.log = outer
+    call.__code__ = call.__code__.replace()  # torch.compile allows few variants of one code object
+    return functools.wraps(getattr(base, name))(call)
 
 
-def _latest(module: Module) -> _Latest:
-    latest = vars(module).get(_LOG)
-    if not isinstance(latest, _Latest):
-        latest = vars(module)[_LOG] = _Latest()
-    return latest
+def _logged(module: Module, method: Method, args: tuple[object, ...], kwargs: dict[str, object], tape: Tape) -> object:
+    latest = _latest_of(module)
+    previous = log = latest.log  # its indices must live until this call has looked for them
+    if log is None or latest.tape is None or latest.tape() is not tape:
+        log = Log(isinstance(module, MessagePassing))
+        latest.log, latest.tape, latest.obstacle = log, weakref.ref(tape), None
+    tape.log = log
+    result = method(module, *args, **kwargs)
+    del previous
+    return result
 
 
-def _tensors_of(module: Module) -> list[object]:
-    return [value for value in vars(module).values() if isinstance(value, (Tensor, Data, HeteroData))]
-
-
-def _longest(nested: object, depth: int = 0) -> int:
-    """The most edges or nodes that `nested` can hold."""
-    if isinstance(nested, Tensor):
-        return 0 if nested.is_nested else max(nested.shape, default=0)
-    if isinstance(nested, (Data, HeteroData)):
-        nested = [value for store in nested.stores for value in store.values()]
-    elif isinstance(nested, Mapping):
-        nested = list(nested.values())
-    if not isinstance(nested, (tuple, list)) or depth > _MAX_NESTING:
-        return 0
-    return max([_longest(item, depth + 1) for item in nested[:_MAX_ITEMS]], default=0)
+def _latest_of(module: Module) -> LatestCall:
+    key = id(module)
+    if key not in _latest:
+        _latest[key] = LatestCall(weakref.ref(module, functools.partial(_latest.pop, key)))
+    return _latest[key]

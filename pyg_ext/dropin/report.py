@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from pyg_ext.dropin.captured import is_captured, latest_log
+from pyg_ext.dropin.captured import Captured, latest_call
 from pyg_ext.nn.layer import Layer
 
 
@@ -46,14 +46,17 @@ def report(model: Module) -> Report:
 
 def _outcomes(model: Module) -> Iterator[Outcome]:
     for name, module in model.named_modules():
-        log, kind = latest_log(module), type(module).__name__
+        call, kind = latest_call(module), type(module).__name__
+        log = None if call is None else call.log
         if log is not None and (log.fused or log.stops):
             yield Outcome(name, kind, tuple(log.fused), tuple(log.stops))
         elif isinstance(module, Layer) and module._need_for_messages() is None:
             yield Outcome(name, kind, ("by its own kernels",), ())
-        elif isinstance(module, MessagePassing) or (module is model and log is not None and log.skipped):
-            if log is not None:
-                reason = log.skipped or "it gathered and scattered nothing that is large enough to gain"
+        elif call is not None and call.obstacle and (module is model or isinstance(module, MessagePassing)):
+            yield Outcome(name, kind, (), (call.obstacle,))
+        elif isinstance(module, MessagePassing):
+            if call is not None:
+                reason = "it gathered and scattered nothing that is large enough to gain"
             else:
-                reason = "it has not been called" if is_captured(module) else "`accelerate` has not seen it"
+                reason = "it has not been called" if isinstance(module, Captured) else "`accelerate` has not seen it"
             yield Outcome(name, kind, (), (reason,))

@@ -43,15 +43,16 @@ class Call:
     def __init__(self, plan: Plan, bindings: Bindings, operands: Sequence[Operand]) -> None:
         self.plan, self.bindings, self.operands = plan, bindings, operands
 
+    @property
+    def taps(self) -> dict[int, Tap]:
+        return {at: operand for at, operand in enumerate(self.operands) if isinstance(operand, Tap)}
+
     def __call__(self) -> Sequence[Tensor]:
-        plan, like = self.plan, self.bindings.like
+        plan = self.plan
         if not torch.is_grad_enabled() or not any(value.requires_grad for value in plan.outputs):
             return _run(plan, self.bindings, [operand.tensor for operand in self.operands])[: plan.num_roots]
-        may_borrow = internals.saved_tensors_hooks() is None  # hooks want to see, or drop, all that is kept
         for at in plan.saved_at:
-            if at < len(self.operands) and not (
-                may_borrow and self.operands[at].is_wide and self.operands[at].tensor.dtype == like.dtype
-            ):
+            if at < len(self.operands):
                 self.operands[at].own()
         return _Run.apply(self, *[operand.tensor for operand in self.operands])[: plan.num_roots]
 
@@ -140,11 +141,9 @@ class _Run(torch.autograd.Function):
     def forward(ctx: FunctionCtx, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
         plan = call.plan
         outputs = _run(plan, call.bindings, tensors)
-        everything, operands = (*tensors, *outputs), dict(enumerate(call.operands))
-        borrowed = {at: operands[at] for at in plan.saved_at if at in operands and operands[at].borrowed}
-        taps = {at: operand for at, operand in operands.items() if isinstance(operand, Tap)}
-        saved = [everything[at] for at in plan.saved_at if at not in borrowed]
-        ctx.state = plan, call.bindings, borrowed, taps, signature_of(saved)  # type: ignore[attr-defined]
+        everything = (*tensors, *outputs)
+        saved = [everything[at] for at in plan.saved_at]
+        ctx.state = plan, call.bindings, call.taps, signature_of(saved)  # type: ignore[attr-defined]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -155,13 +154,15 @@ class _Run(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors  # type: ignore[attr-defined]
-        plan, bindings, borrowed, taps, signature = ctx.state  # type: ignore[attr-defined]
+        plan, bindings, taps, signature = ctx.state  # type: ignore[attr-defined]
         if not internals.keeps_graph():
             del ctx.state  # type: ignore[attr-defined]  # or each loss that a user keeps would keep its graph
         check_saved(tensors, signature)
-        remaining = iter(tensors)
-        saved = [borrowed[at].tensor if at in borrowed else next(remaining) for at in plan.saved_at]
-        return None, *backward(plan, bindings, saved, grads, tuple([at for at, tap in taps.items() if tap.is_kept]))
+        return None, *backward(plan, bindings, tensors, grads, kept_among(taps))
+
+
+def kept_among(taps: Mapping[int, Tap]) -> tuple[int, ...]:
+    return tuple([at for at, tap in taps.items() if tap.is_kept])
 
 
 def backward(

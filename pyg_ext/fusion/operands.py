@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pyg_ext import internals
 from pyg_ext.fusion.expression import Value
 from pyg_ext.fusion.routing import load_kernels
 
@@ -10,7 +11,7 @@ from pyg_ext.fusion.routing import load_kernels
 class Operand:
     """A matrix that is borrowed, until somebody is about to write to it or backward needs it.
 
-    One of edges × width stays borrowed for backward too, since a copy would cost the memory that fusion saves.
+    One of edges × width is then copied only if a write comes, since a copy would cost the memory that fusion saves.
     """
 
     def __init__(self, tensor: Tensor, borrowed: bool = False, is_wide: bool = False) -> None:
@@ -21,15 +22,18 @@ class Operand:
     def tensor(self) -> Tensor:
         if self.borrowed and self._version is not None and self._tensor._version != self._version:
             raise RuntimeError(
-                f"A tensor of {self._tensor.size(0)} × {self._tensor.size(1)} values was edited in place while a fused "
-                "layer still needed it; edit a copy, or call the layer under pyg_ext.backend('messages')"
+                f"A tensor of {self._tensor.size(0)} × {self._tensor.size(1)} values was edited in place, by native "
+                "code or another thread, while a fused layer still needed it; edit a copy, or call the layer under "
+                "pyg_ext.backend('messages')"
             )
         return self._tensor
 
     def own(self) -> None:
         if self.borrowed:
-            with torch.enable_grad():
-                self._tensor, self.borrowed = copy_of(self.tensor, self._tensor.dtype), False
+            with torch.inference_mode(False):  # which turns gradients on too
+                x = self.tensor
+                shared = internals.copy_on_write(x) if self.is_wide and x.is_contiguous() else None
+                self._tensor, self.borrowed = copy_of(x, x.dtype) if shared is None else shared, False
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:

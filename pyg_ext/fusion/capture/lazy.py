@@ -1,9 +1,10 @@
 """A tensor that is an expression until somebody needs its data."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, SupportsIndex
+from typing import NamedTuple, Protocol, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.autograd.function import FunctionCtx
 from torch.utils._pytree import tree_map_only
 
 from pyg_ext import internals
-from pyg_ext.fusion.evaluation import Tap, backward, prepare
+from pyg_ext.fusion.evaluation import Tap, backward, kept_among, prepare
 from pyg_ext.fusion.expression import Value, walk
 from pyg_ext.fusion.operands import Operand
 
@@ -26,6 +27,7 @@ _METADATA = {
     torch.is_floating_point,
     torch.is_complex,
 }
+_GRADIENT_REQUESTS = (Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward)
 
 
 class Owner(Protocol):
@@ -33,18 +35,42 @@ class Owner(Protocol):
 
     def compute(self, lazy: "Lazy") -> Tensor: ...
 
-    def run_as_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object: ...
+    def before_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None: ...
+
+
+class Formula(NamedTuple):
+    """A value, and what stands in for its parts: those that are computed already, and those that have a tap."""
+
+    value: Value
+    axis: int
+    results: Mapping[Value, Value]
+    taps: Mapping[Value, Tap]
+
+    def operands(self) -> list[Operand]:
+        parts = [self.results.get(part, part) for part in walk([self.value], self.results)]
+        return list(dict.fromkeys(part.detail for part in parts if isinstance(part.detail, Operand)))
 
 
 @dataclass(eq=False)
 class Pending:
-    """What a lazy tensor's node in autograd knows. It holds the expression only once a gradient may come that way."""
+    """What a node in autograd knows. It holds the formula only once a gradient may come that way."""
 
-    expression: Value | None = None
+    formula: Formula | None = None
     like: Tensor | None = None
-    axis: int = 0
-    data: Tensor | None = None  # what native code has been given, which it may have written to
-    tap: Tap | None = None
+
+    def keep(self, formula: Formula, like: Tensor) -> None:
+        self.formula, self.like = formula, like
+        for operand in formula.operands():
+            operand.own()
+
+
+class Anchor(NamedTuple):
+    """A tensor without data. If the user keeps the lazy tensor, it becomes this one, and gradients pass through."""
+
+    tensor: Tensor
+    tap: Tap
+    pending: Pending
+    formula: Formula
 
 
 @dataclass(eq=False)
@@ -55,6 +81,9 @@ class Recording:
     value: Value
     axis: int
     pending: Pending = field(default_factory=Pending)
+    data: Tensor | None = None  # what native code has been given, which it may have written to
+    anchor: Anchor | None = None
+    is_bypassed: bool = False  # whether some gradient goes around this tensor
     views: list["weakref.ref[Lazy]"] = field(default_factory=list)
     # Of a view: the tensor that is no view, and how its data and its value give this one's.
     base: "Lazy | None" = None
@@ -75,19 +104,48 @@ class Lazy(Tensor):
         if is_metadata(func):
             with internals.without_subclasses():
                 return func(*args, **kwargs)
-        return next(lazy_tensors((args, kwargs))).recording.owner.run_as_stock(func, args, kwargs)
+        for lazy in lazy_tensors((args, kwargs)):
+            lazy.recording.owner.before_stock(func, args, kwargs)
+        return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Function, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
-        """Only native code gets here, such as TorchScript. Autograd has already tied its result to `_Defer`."""
+        """Only native code gets here, such as `vmap`. Autograd has already tied its result to `_Defer`."""
         args, kwargs = tree_map_only(Lazy, lambda lazy: lazy.recording.owner.compute(lazy), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         materialize(self)
         return self.__reduce_ex__(protocol)
+
+
+class Bypassed(Tensor):
+    """A tensor with data, whose parts a rewrite has used in its place. Asking for its own gradient is an error.
+
+    The gradients of everything else are right, and whatever is made from it is an ordinary tensor.
+    """
+
+    becomes_plain = True
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Function, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func in _GRADIENT_REQUESTS or func == Tensor.backward:
+            asked = args[1] if func is torch.autograd.grad else kwargs.get("inputs") if "inputs" in kwargs else args[0]
+            if any(type(tensor) is Bypassed for tensor in tensors_in(asked)):
+                raise RuntimeError(
+                    "Fusion took this tensor apart for a view, a concatenation or a linear map, so its own gradient is "
+                    "not computed. Call retain_grad() or register_hook() on it before it is used, or run the model "
+                    "under pyg_ext.backend('messages')"
+                )
+        with internals.without_subclasses():
+            if func in (Tensor.__reduce_ex__, Tensor.__repr__):
+                args = (args[0].as_subclass(Tensor), *args[1:])  # type: ignore[attr-defined]
+            return func(*args, **kwargs)
 
 
 def is_metadata(function: Function) -> bool:
@@ -114,31 +172,30 @@ def materialize(*nested: object, cause: Function | None = None) -> None:
 
 def new_lazy(recording: Recording, like: Tensor, dtype: torch.dtype, device: torch.device) -> Lazy:
     """It has the sizes and strides of `like`."""
-    make = lambda: internals.without_memory(Lazy, like, dtype, device)  # noqa: E731
-    if recording.value.requires_grad:
-        with torch.enable_grad():
-            lazy = _Defer.apply(make, recording.pending, *[each.tensor for each in _trained(recording.value)])
-    else:
-        lazy = make()
+    make = functools.partial(internals.without_memory, Lazy, like, dtype, device)
+    lazy = cast(Lazy, defer(make, recording.pending, Formula(recording.value, recording.axis, {}, {})))
     lazy.recording = recording
     return lazy
 
 
-def _trained(value: Value) -> list[Operand]:
-    inputs = (part.detail for part in walk([value]) if part.requires_grad and not part.args)
-    return list(dict.fromkeys(operand for operand in inputs if isinstance(operand, Operand)))
+def defer(make: Callable[[], Tensor], pending: Pending, formula: Formula) -> Tensor:
+    """What `make` returns, with the place in autograd of `formula`."""
+    if not formula.value.requires_grad:
+        return make()
+    with torch.enable_grad():
+        return cast(Tensor, _Defer.apply(make, pending, *[operand.tensor for operand in _inputs(formula)]))
+
+
+def _inputs(formula: Formula) -> list[Operand]:
+    return [*formula.operands(), *formula.taps.values()]
 
 
 def as_matrix(tensor: Tensor, axis: int) -> Tensor:
     return (tensor.movedim(axis, 0) if axis else tensor).reshape(tensor.size(axis), -1)
 
 
-class Internal(torch.autograd.Function):
-    """One of ours, which may be given a lazy tensor as it is."""
-
-
-class _Defer(Internal):
-    """Gives a lazy tensor a true place in autograd. Fused gradients pass it by."""
+class _Defer(torch.autograd.Function):
+    """Gives a tensor without data a true place in autograd. Fused gradients pass it by."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, make: Callable[[], Tensor], pending: Pending, *inputs: Tensor) -> Tensor:
@@ -151,19 +208,20 @@ class _Defer(Internal):
         pending: Pending = ctx.pending  # type: ignore[attr-defined]
         if grad is None:
             return (None,) * (2 + ctx.count)  # type: ignore[attr-defined]
-        if pending.expression is None or pending.like is None:
+        if pending.formula is None or pending.like is None:
             raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True")
+        (value, axis, results, taps), inputs = pending.formula, _inputs(pending.formula)
         with torch.enable_grad():
-            call = prepare([pending.expression], pending.like, recomputes=True)
+            call = prepare([value], pending.like, results, taps, recomputes=True)
         saved = [call.operands[at].tensor for at in call.plan.saved_at]
-        grads = backward(call.plan, call.bindings, saved, [as_matrix(grad, pending.axis)])
-        found, trained = dict(zip(call.operands, grads, strict=True)), _trained(pending.expression)
+        grads = backward(call.plan, call.bindings, saved, [as_matrix(grad, axis)], kept_among(call.taps))
+        found = dict(zip(call.operands, grads, strict=True))
         if not internals.keeps_graph():
-            pending.expression = None
-        return None, None, *[found[operand] for operand in trained]
+            pending.formula = None
+        return None, None, *[found[operand] for operand in inputs]
 
 
-class Attach(Internal):
+class Attach(torch.autograd.Function):
     """Gives `data` the place in autograd that `tensor` has, whatever their shapes."""
 
     @staticmethod

@@ -1,9 +1,8 @@
 """Watches the memory that expressions have borrowed, and copies it before it is written to."""
 
-import functools
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,7 +15,6 @@ from pyg_ext.fusion.operands import Operand, input_of
 from pyg_ext.fusion.routing import load_kernels
 
 Entry = TypeVar("Entry")
-_MAX_COPIED_AT_ONCE = 4096  # values; torch writes to small tensors unseen, as to a norm's running statistics
 # These write, or hand out an address through which anybody may.
 _WRITERS = {
     *("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ifloordiv__"),
@@ -25,14 +23,17 @@ _WRITERS = {
 }
 
 
+class _Loan(NamedTuple):
+    tensor: "weakref.ref[Tensor]"
+    value: "weakref.ref[Value]"
+    operand: "weakref.ref[Operand]"
+
+
 class Watch:
     """It refers to nothing strongly but the indices, so it keeps no activation alive."""
 
     def __init__(self) -> None:
-        self.inputs: dict[
-            weakref.ref[UntypedStorage],
-            dict[Hashable, tuple[weakref.ref[Tensor], weakref.ref[Value], weakref.ref[Operand]]],
-        ] = {}
+        self.inputs: dict[weakref.ref[UntypedStorage], dict[Hashable, _Loan]] = {}
         self.indices: dict[weakref.ref[UntypedStorage], dict[Hashable, Index | None]] = {}
 
     def borrow(self, tensor: Tensor, axis: int | None, is_wide: bool = False) -> Value:
@@ -40,20 +41,22 @@ class Watch:
         storage, trains = tensor.untyped_storage(), tensor.requires_grad and torch.is_grad_enabled()
         known = self._of(self.inputs, storage)
         key = id(tensor), axis, trains, _version(tensor)
-        # Memory that can't be resized is NumPy's or another process's too, and may change at any moment.
-        is_private = storage.resizable()
-        if key in known and is_private and known[key][0]() is tensor and (value := known[key][1]()) is not None:
+        # Memory that can't be resized is NumPy's or another process's too, and may change at any moment. So may a
+        # shared row, to which torch writes unseen if it is a norm's running statistics.
+        is_private = storage.resizable() and (trains or axis is not None)
+        loan = known.get(key)
+        if loan is not None and is_private and loan.tensor() is tensor and (value := loan.value()) is not None:
             return value
         source = tensor if trains else tensor.detach()
         operand = Operand(source.reshape(1, -1) if axis is None else as_matrix(source, axis), True, is_wide)
         if operand.tensor.untyped_storage() is not storage:
             operand.borrowed = False
-        elif tensor.numel() <= _MAX_COPIED_AT_ONCE or not (is_private or is_wide):
+        elif not is_private:
             operand.own()
         value = input_of(operand)
-        if key in known and (earlier := known[key][2]()) is not None:
-            known[key, id(earlier)] = known[key]  # backward still needs it
-        known[key] = weakref.ref(tensor), weakref.ref(value), weakref.ref(operand)
+        if loan is not None and (earlier := loan.operand()) is not None:
+            known[key, id(earlier)] = loan  # backward still needs it
+        known[key] = _Loan(weakref.ref(tensor), weakref.ref(value), weakref.ref(operand))
         return value
 
     def index(self, ids: Tensor, num_rows: int) -> Index | None:
@@ -68,22 +71,37 @@ class Watch:
         """Called before each operation that runs as stock."""
         if not (self.inputs or self.indices):
             return
-        if _writes(function) or kwargs.get("inplace") or kwargs.get("max_norm") is not None:
-            is_named = isinstance(function, internals.OPERATORS) or not args or "max_norm" in kwargs
-            self.release((args, kwargs) if is_named else args[0])
+        if isinstance(function, internals.OPERATORS) or kwargs.get("max_norm") is not None:
+            self.release((args, kwargs))
+        elif _writes(getattr(function, "__name__", "")) or kwargs.get("inplace"):
+            self.release(args[0] if args else kwargs)
         elif "out" in kwargs:
             self.release(kwargs["out"])
 
     def release(self, nested: object) -> None:
+        """Lets anybody write to the tensors in `nested`."""
         with internals.without_overrides():
-            for tensor in tensors_in(nested):
-                tensor = internals.unwrapped_index(tensor)
-                if tensor.layout == torch.strided and internals.has_memory(tensor):
-                    storage = weakref.ref(tensor.untyped_storage())
-                    self.indices.pop(storage, None)
-                    for _, _, reference in self.inputs.pop(storage, {}).values():
-                        if (operand := reference()) is not None:
-                            operand.own()
+            for tensor in map(internals.unwrapped_index, tensors_in(nested)):
+                if internals.has_storage(tensor):
+                    self._release(weakref.ref(tensor.untyped_storage()))
+
+    def release_all(self) -> None:
+        with internals.without_overrides():
+            for storage in list(self.inputs):
+                self._release(storage)
+        self.clear()
+
+    def clear(self) -> None:
+        """Each key refers to its dictionary, and such a cycle would keep the indices alive."""
+        self.inputs.clear()
+        self.indices.clear()
+
+    def _release(self, storage: "weakref.ref[UntypedStorage]") -> None:
+        self.indices.pop(storage, None)
+        for loan in self.inputs.pop(storage, {}).values():
+            if (operand := loan.operand()) is not None:
+                with internals.only_hooks(internals.saved_tensors_hooks()):
+                    operand.own()
 
     @staticmethod
     def _of(
@@ -96,11 +114,5 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-@functools.lru_cache(maxsize=4096)
-def _writes(function: Function) -> bool:
-    name = getattr(function, "__name__", "")
-    return (
-        name in _WRITERS
-        or (name.endswith("_") and not name.endswith("__"))
-        or isinstance(function, internals.OPERATORS)
-    )
+def _writes(name: str) -> bool:
+    return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))

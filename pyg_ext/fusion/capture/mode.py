@@ -1,8 +1,10 @@
 """The mode that sees each of torch's functions while a captured call runs."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,12 +12,23 @@ from torch.overrides import TorchFunctionMode
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture import elementwise, indexing, linear, shapes  # noqa: F401 (they fill the table of rules)
-from pyg_ext.fusion.capture.lazy import Function, Internal, Lazy, is_metadata, lazy_tensors, materialize
+from pyg_ext.fusion.capture.lazy import Function, Lazy, is_metadata, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Context, Tape, Unfused
-from pyg_ext.fusion.routing import may_capture
+from pyg_ext.fusion.rewrites import WIDE
+from pyg_ext.fusion.routing import current_route, defers, may_capture
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Result = TypeVar("Result")
+
+_KNOWN_TYPES = {Lazy, Tensor, torch.nn.Parameter}
+_GATHERS = {"__getitem__", "index_select", "gather", "take_along_dim", "embedding"}
+_SCATTERS = {
+    name + suffix
+    for name in ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_reduce", "index_put")
+    for suffix in ("", "_")
+}
+_NO_MEMORY = ("Cannot access data pointer", "its data is not allocated")  # torch's words to native code
 
 
 class _Active(threading.local):
@@ -36,30 +49,54 @@ class _Mode(TorchFunctionMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        kwargs, tape = kwargs or {}, self.tape
+        kwargs = kwargs or {}
         if torch.compiler.is_compiling() or is_metadata(func):
             return func(*args, **kwargs)
-        has_lazy = Lazy in types
-        if func in (RULES if has_lazy else STARTERS) and self._records(types, args if has_lazy else (), kwargs):
+        tape, lazies = self.tape, list(lazy_tensors((args, kwargs))) if Lazy in types else []
+        if lazies and not all(map(tape.extends, lazies)):
+            # A checkpoint finds ordinary tensors in their place when it runs again, and must then do the same.
+            materialize([lazy for lazy in lazies if not tape.extends(lazy)], cause=func)
+            lazies = list(lazy_tensors(lazies))
+        if func in (RULES if lazies else STARTERS) and self._records(types):
             try:
                 with internals.without_subclasses():
-                    return RULES[func](tape, func, *args, **kwargs)
+                    used = {lazy.recording: lazy.recording.value for lazy in lazies if lazy.requires_grad}
+                    result = RULES[func](tape, func, *args, **kwargs)
+                    if used:
+                        tape.note_bypassed(used, result)
+                    return result
             except (Unfused, TypeError):  # the second for arguments that no rule has, such as `out`
                 pass
-        if has_lazy:
-            return tape.run_as_stock(func, args, kwargs)
+        if lazies:
+            tape.before_stock(func, args, kwargs)
+            return func(*args, **kwargs)
         tape.watch.before(func, args, kwargs)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name in _GATHERS or name in _SCATTERS:
+            self._report_missed(func, list(tensors_in((args, kwargs))), result if name in _GATHERS else None)
+        return result
 
-    def _records(self, types: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
-        tape = self.tape
-        return (
-            _active.tape is tape
-            and all(kind in (Lazy, Tensor, torch.nn.Parameter) for kind in types)
-            and all(tape.extends(lazy) for lazy in lazy_tensors((args, kwargs)))
-            and Context.current() == tape.context
-            and may_capture()
-        )
+    def _records(self, types: Sequence[type]) -> bool:
+        return active_tape() is self.tape and _KNOWN_TYPES.issuperset(types) and may_capture()
+
+    def _report_missed(self, function: Function, tensors: Sequence[Tensor], gathered: object) -> None:
+        """For a gather or scatter that has run as stock, if it was worth fusing."""
+        ids = [x for x in tensors if x.dtype in (torch.int64, torch.int32) and x.dim() and x.layout == torch.strided]
+        floats = [x for x in tensors if x.is_floating_point()]
+        if not (ids and floats and _active.tape is self.tape and may_capture()):
+            return
+        edges = gathered if isinstance(gathered, Tensor) else floats[-1]
+        count = max(ids[0].shape)
+        is_selection = edges is gathered and edges.numel() <= floats[0].numel()
+        if count < 2 or edges.numel() < WIDE * count or is_selection:
+            return
+        if (current_route() == "fused" and edges.is_cpu) or defers(edges, count, edges.numel() // count):
+            if Context.current() != self.tape.context:
+                why = "runs in a checkpoint, an autograd function or an inference mode that began within the call"
+            else:
+                why = "has an index or options that fusion does not take, such as a negative index or a matrix of them"
+            self.tape.stop(function, why)
 
 
 def is_capturing() -> bool:
@@ -72,21 +109,34 @@ def active_tape() -> Tape | None:
     return tape if tape is not None and tape.context == Context.current() else None
 
 
-@contextmanager
-def capture(project: Linear) -> Iterator[Tape]:
-    """Fuses what runs inside the block. Afterwards every tensor is an ordinary one.
+def capture(project: Linear, work: Callable[[Tape], Result]) -> Result:
+    """Fuses what `work` runs. Afterwards every tensor is an ordinary one.
 
     `project` stands in for `torch.nn.functional.linear`.
     """
-    _guard_functions()
-    outer, tape = _active.tape, Tape(project)
+    _guard_native_calls()
+    outer, tape, depth = _active.tape, Tape(project), internals.count_modes()
+    had_gradients = torch.is_grad_enabled()
     try:
-        _active.tape = tape
-        with _Mode(tape):
-            yield tape
-            tape.finish()
-    finally:
-        _active.tape = outer
+        try:
+            _active.tape = tape
+            internals.push_mode(_Mode(tape))
+            result = work(tape)
+        finally:
+            _active.tape = outer
+            while internals.count_modes() > depth:
+                internals.pop_mode()
+        tape.finish()
+        return result
+    except BaseException as error:
+        torch.set_grad_enabled(had_gradients)
+        tape.watch.release_all()  # what has escaped stays lazy, and nobody watches its sources from now on
+        if type(error) is RuntimeError and tape.edge_counts and any(words in str(error) for words in _NO_MEMORY):
+            raise RuntimeError(
+                "A native extension asked for the memory of a tensor that fusion had not computed. Call data_ptr() on "
+                "the tensor before you pass it, or register the extension with torch.library"
+            ) from error
+        raise
 
 
 @contextmanager
@@ -101,15 +151,29 @@ def paused(*nested: object) -> Iterator[None]:
         _active.tape = outer
 
 
-def _guard_functions() -> None:
-    """An autograd function is given its arguments unseen by any mode, and may return them or write to them."""
+@functools.cache
+def _guard_native_calls() -> None:
+    """Autograd functions and TorchScript get their arguments unseen by any mode, and may keep them or write to them."""
     base = internals.FunctionBase
-    if "apply" in vars(base):
-        return
 
     def apply(cls: type, *args: object, **kwargs: object) -> object:
-        if _active.tape is not None and not issubclass(cls, Internal):
-            materialize(args, kwargs, cause=cls)
+        if not cls.__module__.startswith("pyg_ext."):
+            _hand_over(cls, (args, kwargs))
         return super(base, cls).apply(*args, **kwargs)  # type: ignore[arg-type]
 
+    def guarded(run: Function) -> Function:
+        def call(script: Function, /, *args: object, **kwargs: object) -> object:
+            _hand_over(script, (args, kwargs))
+            return run(script, *args, **kwargs)
+
+        return call
+
     base.apply = classmethod(apply)  # type: ignore[assignment]
+    for kind in internals.SCRIPTS:
+        kind.__call__ = guarded(kind.__call__)  # type: ignore[method-assign, assignment]
+
+
+def _hand_over(callee: Function, arguments: object) -> None:
+    if _active.tape is not None:
+        materialize(arguments, cause=callee)
+        _active.tape.watch.release(arguments)

@@ -5,25 +5,41 @@ import functools
 import math
 import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from pyg_ext import internals
-from pyg_ext.fusion.capture.lazy import Attach, Function, Lazy, Recording, lazy_tensors, new_lazy
+from pyg_ext.fusion.capture.lazy import (
+    Anchor,
+    Attach,
+    Bypassed,
+    Formula,
+    Function,
+    Lazy,
+    Pending,
+    Recording,
+    defer,
+    lazy_tensors,
+    new_lazy,
+)
 from pyg_ext.fusion.capture.memory import Watch
 from pyg_ext.fusion.evaluation import Tap, prepare
-from pyg_ext.fusion.expression import Value, constant_of, detach, walk
+from pyg_ext.fusion.expression import Value, constant_of, detach, number, walk
 from pyg_ext.fusion.index import Index
-from pyg_ext.fusion.operands import Operand, copy_of
+from pyg_ext.fusion.operands import copy_of
 from pyg_ext.fusion.rewrites import WIDE, is_wide, select
 from pyg_ext.fusion.routing import expression_obstacle, give_way
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # A stop is blamed on the first line outside these.
 _LIBRARIES = (
@@ -40,11 +56,11 @@ class Unfused(Exception):
 
 @dataclass
 class Log:
-    """What happened in one layer. Both are ordered sets."""
+    """What happened in one module. The dictionaries are ordered sets."""
 
+    is_of_layer: bool = False  # whether the module is a `MessagePassing`
     fused: dict[str, None] = field(default_factory=dict)
     stops: dict[str, None] = field(default_factory=dict)
-    skipped: str | None = None  # why the call was not captured
     # The next call finds these again, even if it makes their tensors anew.
     indices: deque[Index] = field(default_factory=lambda: deque(maxlen=_RECENT_INDICES))
 
@@ -68,18 +84,60 @@ class Context(NamedTuple):
         )
 
 
+class _Results(Mapping[Value, Value]):
+    """Maps values weakly. The callback of a `WeakKeyDictionary` is Python code, which would swallow a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._entries: dict[weakref.ref[Value], Value] = {}
+
+    def __setitem__(self, value: Value, result: Value) -> None:
+        self._entries[weakref.ref(value, self._entries.pop)] = result
+
+    def __getitem__(self, value: Value) -> Value:
+        return self._entries[weakref.ref(value)]
+
+    def __contains__(self, value: object) -> bool:
+        return weakref.ref(value) in self._entries
+
+    def __iter__(self) -> Iterator[Value]:
+        return (value for key in list(self._entries) if (value := key()) is not None)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def _as_recorded(
+    method: Callable[Concatenate["Tape", Arguments], Result],
+) -> Callable[Concatenate["Tape", Arguments], Result]:
+    """Runs deferred work in the context that it was recorded in, for one thread at a time."""
+
+    def run(tape: "Tape", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        context, now = tape.context, Context.current()
+        with tape.lock, internals.without_overrides():
+            if now == context and not (internals.is_transformed() or internals.has_dispatch_mode()):
+                with torch.set_grad_enabled(not context.is_inference):
+                    return method(tape, *args, **kwargs)
+            with internals.only_hooks(context.hooks), torch.inference_mode(context.is_inference), ExitStack() as stack:
+                if now.stream is not None and context.stream not in (None, now.stream):
+                    stack.callback(now.stream.wait_stream, context.stream)
+                    stack.enter_context(torch.cuda.stream(context.stream))
+                return method(tape, *args, **kwargs)
+
+    return run
+
+
 class Tape:
     def __init__(self, linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> None:
         self.linear = linear
-        self.context, self.watch, self.log = Context.current(), Watch(), Log()
+        self.context, self.watch, self.log, self.lock = Context.current(), Watch(), Log(), threading.RLock()
         self.edge_counts: set[int] = set()  # of the gathers so far
         self._holders: dict[Value, weakref.ref[Lazy]] = {}  # in order of age; views have none
-        self._results: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
+        self._results = _Results()
 
     def extends(self, lazy: Lazy) -> bool:
         """Whether the expression of `lazy` is this tape's, and still says what the tensor holds."""
-        root = lazy if lazy.recording.base is None else lazy.recording.base
-        return root.recording.owner is self and root.recording.pending.data is None
+        root = _root_of(lazy).recording
+        return root.owner is self and root.data is None
 
     def check(self, value: Value, device: torch.device) -> None:
         """Raises `Unfused` unless the kernels of `device` may compute `value`."""
@@ -100,8 +158,9 @@ class Tape:
 
     def rebind(self, tensor: Tensor, new: Lazy) -> None:
         """After an operation in place: `tensor` becomes `new`, and its views follow."""
-        views = live_views(tensor) if isinstance(tensor, Lazy) else []
+        views = []
         if isinstance(tensor, Lazy):
+            views = live_views(tensor)
             self._release(tensor)
         self._release(new)
         internals.swap_contents(tensor, new)
@@ -127,70 +186,97 @@ class Tape:
         base.recording.views.append(weakref.ref(view))
         return view
 
-    def run_as_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    def note_bypassed(self, used: Mapping[Recording, Value], result: object) -> None:
+        """Marks the arguments of a rule whose values are no part of its result, and the tensors that they came from."""
+        made = [lazy.recording.value for lazy in lazy_tensors(result) if lazy.recording.value.requires_grad]
+        reached = walk(made, set(used.values())) if made else []
+        for recording, value in used.items():
+            if made and recording.base is not None:
+                recording.is_bypassed = True  # a view has no tap
+            if made and value not in reached:
+                self._mark_bypassed(value)
+
+    def before_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         for lazy in lazy_tensors((args, kwargs)):
             lazy.recording.owner.materialize([lazy], function)
         self.watch.before(function, args, kwargs)
-        return function(*args, **kwargs)
 
     def finish(self) -> None:
         """Whatever the user can still reach becomes ordinary."""
-        while self._holders:
-            self.materialize([cast(Lazy, next(iter(self._holders.values()))())])
+        for value in list(self._holders):
+            if (lazy := self._holder_of(value)) is not None:
+                self.materialize([lazy])
+        self.watch.clear()
 
+    @_as_recorded
     def materialize(self, tensors: Sequence[Lazy], cause: Function | None = None) -> None:
         """`cause` is the operation that needs the data. Without one, the user keeps it."""
-        with self._as_recorded():
-            for lazy in tensors:
-                if type(lazy) is Lazy:
-                    root = lazy if lazy.recording.base is None else lazy.recording.base
-                    self._report(root.recording.value, cause)
-                    self._materialize(root)
+        for lazy in tensors:
+            if type(lazy) is Lazy:
+                root = _root_of(lazy)
+                if is_wide(value := root.recording.value) and cause is not None:
+                    self.stop(cause, f"needs a tensor of edges × {value.width}")
+                elif is_wide(value):
+                    self.log.fused[f"a result of edges × {value.width}"] = None
+                elif value.per_edge:
+                    self.log.fused[f"edge values of width {value.width}"] = None
+                self._materialize(root)
 
+    def stop(self, cause: Function, problem: str) -> None:
+        name = getattr(cause, "__qualname__" if isinstance(cause, type) else "__name__", type(cause).__name__)
+        reason = f"'{name}' at {_users_line()} {problem}"
+        self.log.stops[reason] = None
+        give_way(reason)
+
+    @_as_recorded
     def evaluate(self, values: Sequence[Value], like: Tensor) -> Sequence[Tensor]:
         """The matrices of `values`. Tensors that the user can reach stay on the path of their gradients."""
-        with self._as_recorded():
-            for earlier in self._held_under(values):
-                if type(earlier) is Lazy and not _stays_lazy(earlier):
-                    self._materialize(earlier)
-            wide = [lazy for lazy in self._held_under(values) if lazy.recording.value.requires_grad]
-            taps = {lazy.recording.value: self._tap(lazy) for lazy in wide}
-            return prepare(values, like, self._results, taps)()
+        self._materialize_under(values)
+        return prepare(values, like, self._results, self._taps_under(values))()
 
+    @_as_recorded
     def compute(self, lazy: Lazy) -> Tensor:
         """The data of a tensor that must stay lazy, because native code holds it."""
         recording = lazy.recording
-        with self._as_recorded():
-            self._keep_expression(lazy)
-            with torch.no_grad():
-                if recording.base is not None:
-                    return recording.replay(self.compute(recording.base))
-                if recording.pending.data is None:
-                    (matrix,) = prepare([recording.value], _like(lazy), self._results)()
-                    recording.pending.data = _shaped(matrix, lazy)
-                return recording.pending.data
+        if recording.data is not None:
+            return recording.data
+        if recording.value.requires_grad and recording.pending.formula is None:
+            recording.pending.keep(Formula(recording.value, recording.axis, {}, {}), _like(lazy))
+            recording.is_bypassed = True
+            self._mark_bypassed(recording.value)
+        if recording.base is not None:
+            return recording.replay(self.compute(recording.base))
+        recording.data = self._data_of(lazy)
+        return recording.data
+
+    def _data_of(self, root: Lazy) -> Tensor:
+        with torch.no_grad():
+            return _shaped(prepare([root.recording.value], _like(root), self._results)()[0], root)
 
     def _materialize(self, root: Lazy) -> None:
         recording = root.recording
-        pending, filling = recording.pending, constant_of(recording.value)
-        if pending.data is not None or pending.tap is not None:  # gradients are on their way to its node already
-            data = self.compute(root)
-            if pending.tap is not None:
-                pending.tap.is_kept = True
-            self._settle(root, Attach.apply(root, data, _unchanged) if root.requires_grad else data.detach())
+        anchor, filling = recording.anchor, constant_of(recording.value)
+        if recording.data is not None:
+            self._settle(root, Attach.apply(root, recording.data, _unchanged))
+        elif anchor is not None:  # gradients are on their way to it already
+            anchor.pending.keep(anchor.formula, _like(root))
+            anchor.tap.is_kept, anchor.tensor.data = True, self._data_of(root)
+            self._settle(root, anchor.tensor)
         elif filling is not None:
             self._settle(root, torch.full(root.shape, filling, dtype=root.dtype, device=root.device))
         else:
-            for earlier in self._held_under([recording.value]):
-                if type(earlier) is Lazy and type(root) is Lazy and not _stays_lazy(earlier):
-                    self._materialize(earlier)
-            if type(root) is Lazy:
+            self._materialize_under([recording.value])
+            if type(root) is Lazy:  # or it was among their siblings
                 group = [root, *self._siblings(root)]
-                like = max(map(_like, group), key=Tensor.element_size)
-                for lazy, matrix in zip(
-                    group, self.evaluate([each.recording.value for each in group], like), strict=True
-                ):
+                values, like = [each.recording.value for each in group], max(map(_like, group), key=Tensor.element_size)
+                matrices = prepare(values, like, self._results, self._taps_under(values))()
+                for lazy, matrix in zip(group, matrices, strict=True):
                     self._settle(lazy, _shaped(matrix, lazy))
+
+    def _materialize_under(self, values: Sequence[Value]) -> None:
+        for earlier in self._held_under(values):
+            if type(earlier) is Lazy and not _stays_lazy(earlier):
+                self._materialize(earlier)
 
     def _siblings(self, root: Lazy) -> list[Lazy]:
         """Other reductions of the same gathers, which can share its passes."""
@@ -198,33 +284,41 @@ class Tape:
         gathers = {part for part in walk([value], self._results) if part.op == "gather" and part not in self._results}
         found = []
         for other in [] if value.per_edge or not gathers else list(self._holders):
-            lazy = self._holders[other]() if other in self._holders else None
-            if lazy is not None and other is not value and not other.per_edge and lazy.recording.pending.data is None:
+            lazy = self._holder_of(other)
+            if lazy is not None and other is not value and not other.per_edge and lazy.recording.data is None:
                 is_free = all(map(_stays_lazy, self._held_under([other])))
                 if is_free and not gathers.isdisjoint(walk([other], self._results)):
                     found.append(lazy)
         return found
 
+    def _holder_of(self, value: Value) -> Lazy | None:
+        reference = self._holders.get(value)
+        return None if reference is None else reference()
+
     def _held_under(self, values: Sequence[Value]) -> list[Lazy]:
-        parts = walk(values, self._results)
-        held = (self._holders[part]() for part in parts if part in self._holders and part not in values)
-        return [lazy for lazy in held if lazy is not None]
+        parts = (part for part in walk(values, self._results) if part in self._holders and part not in values)
+        return [lazy for lazy in map(self._holder_of, parts) if lazy is not None]
+
+    def _mark_bypassed(self, value: Value) -> None:
+        for part in walk([value], self._results):
+            if (lazy := self._holder_of(part)) is not None:
+                lazy.recording.is_bypassed = True
+
+    def _taps_under(self, values: Sequence[Value]) -> dict[Value, Tap]:
+        trained = [lazy for lazy in self._held_under(values) if lazy.recording.value.requires_grad]
+        return {lazy.recording.value: self._tap(lazy) for lazy in trained}
 
     def _tap(self, lazy: Lazy) -> Tap:
-        pending, value, shape, axis = lazy.recording.pending, lazy.recording.value, lazy.shape, lazy.recording.axis
-        if pending.tap is None:
-            blank = _like(lazy).new_zeros(()).expand(value.length, value.width)
-            pending.tap = Tap(Attach.apply(lazy, blank, functools.partial(_from_matrix, shape=shape, axis=axis)))
-        return pending.tap
-
-    def _keep_expression(self, lazy: Lazy) -> None:
         recording = lazy.recording
-        if recording.value.requires_grad and recording.pending.expression is None:
-            recording.pending.expression, recording.pending.like = recording.value, _like(lazy)
-            recording.pending.axis = recording.axis
-            for part in walk([recording.value]):
-                if isinstance(part.detail, Operand) and not part.detail.is_wide:
-                    part.detail.own()
+        if recording.anchor is None:
+            value, axis, zero = recording.value, recording.axis, _like(lazy).new_zeros(())
+            results = {part: self._results[part] for part in walk([value], self._results) if part in self._results}
+            formula, pending = Formula(value, axis, results, self._taps_under([value])), Pending()
+            tensor = defer(zero.expand(lazy.shape).detach, pending, formula)
+            to_tensor = functools.partial(_from_matrix, shape=lazy.shape, axis=axis)
+            tap = Tap(Attach.apply(tensor, zero.expand(value.length, value.width), to_tensor))
+            recording.anchor = Anchor(tensor, tap, pending, formula)
+        return recording.anchor.tap
 
     def _settle(self, root: Lazy, real: Tensor) -> None:
         recording, views = root.recording, live_views(root)
@@ -243,28 +337,9 @@ class Tape:
     def _release(self, lazy: Lazy) -> None:
         self._holders.pop(lazy.recording.value, None)
 
-    def _report(self, value: Value, cause: Function | None) -> None:
-        if cause is not None and is_wide(value):
-            name = getattr(cause, "__qualname__" if isinstance(cause, type) else "__name__", type(cause).__name__)
-            stop = f"'{name}' at {_users_line()} needs a tensor of edges × {value.width}"
-            self.log.stops[stop] = None
-            give_way(stop)
-        elif value.per_edge:
-            self.log.fused[f"edges × {value.width} that are kept"] = None
 
-    @contextmanager
-    def _as_recorded(self) -> Iterator[None]:
-        context, now = self.context, Context.current()
-        with ExitStack() as stack:
-            stack.enter_context(internals.without_overrides())
-            if now != context or internals.is_transformed() or internals.has_dispatch_mode():
-                stack.enter_context(internals.only_hooks(context.hooks))
-                stack.enter_context(torch.inference_mode(context.is_inference))
-                if now.stream is not None and context.stream not in (None, now.stream):
-                    stack.callback(now.stream.wait_stream, context.stream)
-                    stack.enter_context(torch.cuda.stream(context.stream))
-            stack.enter_context(torch.set_grad_enabled(not context.is_inference))
-            yield
+def _root_of(lazy: Lazy) -> Lazy:
+    return lazy if lazy.recording.base is None else lazy.recording.base
 
 
 def live_views(lazy: Lazy) -> list[Lazy]:
@@ -283,8 +358,12 @@ def _stays_lazy(lazy: Lazy) -> bool:
 
 
 def _become(lazy: Lazy, real: Tensor) -> None:
-    del lazy.recording
+    recording = vars(lazy).pop("recording")
     internals.swap_contents(lazy, real)
+    # Native code may still hold the old tensor, as autograd does with one that was saved.
+    vars(real)["recording"] = Recording(recording.owner, number(0), 0, data=lazy.detach())
+    if recording.is_bypassed and lazy.requires_grad:
+        lazy.__class__ = Bypassed  # type: ignore[assignment]
 
 
 def _like(lazy: Lazy) -> Tensor:

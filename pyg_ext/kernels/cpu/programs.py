@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from pyg_ext.internals import address_of
 from pyg_ext.kernels.cpu.frame import HEADER_FORMAT
 from pyg_ext.kernels.cpu.jit import compile_emitted
 from pyg_ext.kernels.cpu.layout import HAS_AVX512, tiling
@@ -56,7 +57,7 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
             results.append(zeros(dtype, num_rows // BLOCK + parts, 1, size))
         else:
             results.append(plan.result(dtype, size) if plan and output.place < 0 else zeros(dtype, parts, length, size))
-    arrays = [array.data_ptr() for array in (*tensors, *columns, *results)]
+    arrays = [*map(address_of, tensors), *[array.data_ptr() for array in (*columns, *results)]]
     run_parts(kernel.entry, kernel.pack, [*walk, program.heads, program.channels, *arrays, *lengths, *numbers], parts)
     return [_merged(output, result, plan) for output, result in zip(program.outputs, results, strict=True)]
 
