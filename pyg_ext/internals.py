@@ -1,8 +1,10 @@
 """Every private name of torch, PyG or Numba that we lean on, with its reason."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -38,6 +40,19 @@ def is_transformed() -> bool:
 def is_dynamo_watching() -> bool:
     """Also true between the graphs of a compiled function, where `torch.compiler.is_compiling()` is not."""
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def watch_dynamo(listener: Callable[[bool, FrameType], None]) -> None:
+    """A compiled function switches dynamo on as it starts, and back as it ends. `listener` is told from which frame."""
+    from torch._dynamo import eval_frame
+
+    switch = eval_frame._maybe_set_eval_frame
+
+    def told(callback: object) -> object:
+        listener(bool(callback), sys._getframe(1))
+        return switch(callback)  # type: ignore[arg-type]
+
+    eval_frame._maybe_set_eval_frame = told  # type: ignore[assignment]
 
 
 def has_dispatch_mode() -> bool:

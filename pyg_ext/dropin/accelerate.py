@@ -47,7 +47,7 @@ class Decision(NamedTuple):
 
     def __str__(self) -> str:
         verb = "swapped" if self.swapped else "left" if self.reason == _IS_OURS else "captured"
-        line = f"{verb:8} {self.name or '(the model)'} ({self.kind})"
+        line = f"{verb:7} {self.name or '(the model)'} ({self.kind})"
         return line if self.reason is None else f"{line}{', and captured' * self.swapped}: {self.reason}"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
@@ -29,6 +30,8 @@ def count_edges(module: Module, arguments: Iterable[object], counts_rows: bool) 
 
     With `counts_rows` any tensor among the arguments counts, since a layer may build its graph from it.
     """
+    if torch.jit.is_tracing():  # sizes are tensors then, and no call is captured
+        return sys.maxsize
     held = [value for value in vars(module).values() if type(value) not in _BOOKKEEPING]
     held += module._buffers.values()
     return max(_longest(arguments, counts_rows, 0), _longest(held, False, 0))

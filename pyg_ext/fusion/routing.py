@@ -121,11 +121,11 @@ def device_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
 
 
 def capture_obstacle(longest: int) -> str | None:
-    """Why a call is not captured, if so. `longest` is the greatest size of any tensor that it is given."""
+    """Why a call is not captured, if so. `longest` is the length of the longest index that it is given."""
     if _choice.route in ("messages", "reference"):
         return f"backend('{_choice.route}') is in force"
     if _choice.route == "auto" and longest < MIN_EDGES:
-        return f"the graph has under {MIN_EDGES:,} edges, where stock's code is quicker"
+        return f"it was given no index of {MIN_EDGES:,} edges, below which stock is quicker"
     if internals.is_dynamo_watching():
         return "torch.compile is at work"
     if obstacle := _obstacle_of_the_moment() or _dispatch_obstacle():

@@ -1,5 +1,6 @@
 """Remembers what was derived from an index tensor, while its memory lives and its contents stand."""
 
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 Derived = TypeVar("Derived")
+Owner = TypeVar("Owner")
 
 # Enough for the relations of a heterogeneous graph, but a list of small graphs must not pile up.
 MAX_STORAGES = 512
@@ -29,11 +31,18 @@ class _Entry(NamedTuple):
     value: Any
 
 
-# Keyed by storage, because a view such as `adjacency.indices()` is a new tensor each time. A key's callback is the
-# dictionary's own `pop`: that of a `WeakKeyDictionary` is Python code, in which a Ctrl-C would be swallowed.
+# Keyed by storage, because a view such as `adjacency.indices()` is a new tensor each time.
 _entries: OrderedDict[weakref.ref[UntypedStorage], dict[Hashable, _Entry]] = OrderedDict()
 # A CUDA graph reads these whenever it is replayed, so they are never evicted.
 _captured: dict[weakref.ref[UntypedStorage], dict[int, _Entry]] = {}
+
+
+def weak_key(owner: Owner, entries: OrderedDict[weakref.ref[Owner], Derived]) -> weakref.ref[Owner]:
+    """A key that leaves `entries`, if it is still there, when `owner` dies.
+
+    The callback is native. That of a `WeakKeyDictionary` is Python code, in which a Ctrl-C would be swallowed.
+    """
+    return weakref.ref(owner, functools.partial(entries.pop, default=None))
 
 
 def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], witness: Witness) -> Derived:
@@ -43,7 +52,7 @@ def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], witnes
     """
     storage = index.untyped_storage()
     # What is taken out and put back becomes the most recently used.
-    entries = _entries[weakref.ref(storage, _entries.pop)] = _entries.pop(weakref.ref(storage), {})
+    entries = _entries[weak_key(storage, _entries)] = _entries.pop(weakref.ref(storage), {})
     if len(_entries) > MAX_STORAGES:
         _entries.popitem(last=False)
     key = (recipe, index.storage_offset(), index.shape, index.stride(), index.dtype)

@@ -47,7 +47,7 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
 
     results = []
     for (step, place, reducer, empty), length in zip(program.outputs, lengths, strict=True):
-        value, index = values[step].flatten(1), places[place]
+        value, index = values[step].reshape(count, values[step].size(1) * values[step].size(2)), places[place]
         start = value.new_zeros(length, value.size(1))
         if empty is None:
             results.append(start.index_add(0, index, value))

@@ -209,7 +209,7 @@ def test_the_gradient_of_a_tensor_that_a_rewrite_took_apart_is_right_or_refused(
             lambda: gathered.register_hook(print),
             lambda: loss.backward(inputs=gathered),
         ):
-            with pytest.raises(RuntimeError, match="retain_grad.*before it is used"):
+            with pytest.raises(RuntimeError, match=r"retain_grad.*before it is used"):
                 ask()
     out, gathered = captured(function)(x, e, src, dst, True)
     assert_agree(torch.autograd.grad(out.square().sum() + gathered.sum(), [x, gathered]), expected)

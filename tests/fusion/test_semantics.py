@@ -77,7 +77,7 @@ def test_a_negative_index_counts_from_the_end():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, e, src, dst: x[src + NODES],
+        lambda x, e, src, dst: x[src.clamp(max=0) + NODES],
         lambda x, e, src, dst: x.index_select(0, src - 1),
         lambda x, e, src, dst: total(x[src], dst + 2),
         lambda x, e, src, dst: total(x[src], dst[1:]),

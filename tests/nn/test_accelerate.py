@@ -172,14 +172,16 @@ def test_the_report_says_what_was_left_and_why():
     pyg_ext.accelerate(model, report=decisions.append)
     assert [str(decision) for decision in decisions] == [
         "swapped stock (GCNConv)",
-        "swapped std (SAGEConv), but not fused: the aggregation is StdAggregation, for which this layer has no kernel",
-        "left    mine (Mine): it is a subclass of GCNConv, and may compute something else",
-        "left    other (ChebConv): pyg_ext has no such layer",
+        "swapped std (SAGEConv), and captured: the aggregation is StdAggregation, for which this layer has no kernel",
+        "captured mine (Mine): it is a subclass of GCNConv, and may compute something else",
+        "captured other (ChebConv): pyg_ext has no such layer",
         "left    ours (GATConv): it is from pyg_ext already",
-        "left    patched (LGConv): its 'forward' has been replaced",
+        "captured patched (LGConv): its 'forward' has been replaced",
         "swapped dropout (Dropout)",
     ]
-    assert (type(model["mine"]), type(patched)) == (Mine, pyg.LGConv)
+    assert tuple(decisions[0]) == ("stock", "GCNConv", True, None)
+    assert isinstance(model["mine"], Mine)
+    assert not any(isinstance(layer, pyg_ext.nn.layer.Layer) for layer in (model["mine"], patched))
     assert type(pyg.GCNConv(3, 3)).forward is not pyg_ext.nn.GCNConv.forward
 
 

@@ -1,6 +1,7 @@
 """Watches the memory that expressions have borrowed, and copies it before it is written to."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from pyg_ext.fusion.expression import Value
 from pyg_ext.fusion.index import Index, index_of
 from pyg_ext.fusion.operands import Operand, input_of
 from pyg_ext.fusion.routing import load_kernels
+from pyg_ext.graph.cache import weak_key
 
 Entry = TypeVar("Entry")
 # These write, or hand out an address through which anybody may.
@@ -21,6 +23,9 @@ _WRITERS = {
     *("__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"),
     *("numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage"),
 }
+
+
+_ByStorage = OrderedDict[weakref.ref[UntypedStorage], dict[Hashable, Entry]]
 
 
 class _Loan(NamedTuple):
@@ -33,8 +38,8 @@ class Watch:
     """It refers to nothing strongly but the indices, so it keeps no activation alive."""
 
     def __init__(self) -> None:
-        self.inputs: dict[weakref.ref[UntypedStorage], dict[Hashable, _Loan]] = {}
-        self.indices: dict[weakref.ref[UntypedStorage], dict[Hashable, Index | None]] = {}
+        self.inputs: _ByStorage[_Loan] = OrderedDict()
+        self.indices: _ByStorage[Index | None] = OrderedDict()
 
     def borrow(self, tensor: Tensor, axis: int | None, is_wide: bool = False) -> Value:
         """`tensor` as an input, with its rows along `axis`, or as one shared row."""
@@ -104,10 +109,8 @@ class Watch:
                     operand.own()
 
     @staticmethod
-    def _of(
-        entries: dict[weakref.ref[UntypedStorage], dict[Hashable, Entry]], storage: UntypedStorage
-    ) -> dict[Hashable, Entry]:
-        return entries.setdefault(weakref.ref(storage, entries.pop), {})
+    def _of(entries: _ByStorage[Entry], storage: UntypedStorage) -> dict[Hashable, Entry]:
+        return entries.setdefault(weak_key(storage, entries), {})
 
 
 def _version(tensor: Tensor) -> int | None:

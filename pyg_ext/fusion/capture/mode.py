@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import TypeVar
 
 import torch
@@ -33,6 +34,7 @@ _NO_MEMORY = ("Cannot access data pointer", "its data is not allocated")  # torc
 
 class _Active(threading.local):
     tape: Tape | None = None
+    compiled_call: tuple[FrameType, Tape] | None = None  # and the tape that waits for it to end
 
 
 _active = _Active()
@@ -116,17 +118,18 @@ def capture(project: Linear, work: Callable[[Tape], Result]) -> Result:
     """
     _guard_native_calls()
     outer, tape, depth = _active.tape, Tape(project), internals.count_modes()
-    had_gradients = torch.is_grad_enabled()
+    had_gradients, compiled_call = torch.is_grad_enabled(), _active.compiled_call
     try:
         try:
             _active.tape = tape
             internals.push_mode(_Mode(tape))
             result = work(tape)
         finally:
-            _active.tape = outer
+            _active.tape, _active.compiled_call = outer, compiled_call
             while internals.count_modes() > depth:
                 internals.pop_mode()
         tape.finish()
+        tape.watch.clear()
         return result
     except BaseException as error:
         torch.set_grad_enabled(had_gradients)
@@ -153,7 +156,7 @@ def paused(*nested: object) -> Iterator[None]:
 
 @functools.cache
 def _guard_native_calls() -> None:
-    """Autograd functions and TorchScript get their arguments unseen by any mode, and may keep them or write to them."""
+    """Autograd functions, TorchScript and compiled code get their arguments unseen by any mode, and may edit them."""
     base = internals.FunctionBase
 
     def apply(cls: type, *args: object, **kwargs: object) -> object:
@@ -168,9 +171,20 @@ def _guard_native_calls() -> None:
 
         return call
 
+    internals.watch_dynamo(_around_compiled_call)
     base.apply = classmethod(apply)  # type: ignore[assignment]
     for kind in internals.SCRIPTS:
         kind.__call__ = guarded(kind.__call__)  # type: ignore[method-assign, assignment]
+
+
+def _around_compiled_call(starts: bool, frame: FrameType) -> None:
+    """It may read any tensor, not only its arguments."""
+    if starts and (tape := _active.tape) is not None:
+        tape.finish(torch.compile)
+        tape.watch.release_all()
+        _active.tape, _active.compiled_call = None, (frame, tape)
+    elif _active.compiled_call is not None and _active.compiled_call[0] is frame:
+        _active.tape, _active.compiled_call = _active.compiled_call[1], None
 
 
 def _hand_over(callee: Function, arguments: object) -> None:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -37,6 +37,7 @@ from pyg_ext.fusion.index import Index
 from pyg_ext.fusion.operands import copy_of
 from pyg_ext.fusion.rewrites import WIDE, is_wide, select
 from pyg_ext.fusion.routing import expression_obstacle, give_way
+from pyg_ext.graph.cache import weak_key
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -88,10 +89,10 @@ class _Results(Mapping[Value, Value]):
     """Maps values weakly. The callback of a `WeakKeyDictionary` is Python code, which would swallow a Ctrl-C."""
 
     def __init__(self) -> None:
-        self._entries: dict[weakref.ref[Value], Value] = {}
+        self._entries: OrderedDict[weakref.ref[Value], Value] = OrderedDict()
 
     def __setitem__(self, value: Value, result: Value) -> None:
-        self._entries[weakref.ref(value, self._entries.pop)] = result
+        self._entries[weak_key(value, self._entries)] = result
 
     def __getitem__(self, value: Value) -> Value:
         return self._entries[weakref.ref(value)]
@@ -201,12 +202,11 @@ class Tape:
             lazy.recording.owner.materialize([lazy], function)
         self.watch.before(function, args, kwargs)
 
-    def finish(self) -> None:
+    def finish(self, cause: Function | None = None) -> None:
         """Whatever the user can still reach becomes ordinary."""
         for value in list(self._holders):
             if (lazy := self._holder_of(value)) is not None:
-                self.materialize([lazy])
-        self.watch.clear()
+                self.materialize([lazy], cause)
 
     @_as_recorded
     def materialize(self, tensors: Sequence[Lazy], cause: Function | None = None) -> None:
