@@ -17,7 +17,7 @@ from pyg_ext.fusion.capture.lazy import Function, Lazy, is_metadata, lazy_tensor
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Context, Tape, Unfused
 from pyg_ext.fusion.rewrites import WIDE
-from pyg_ext.fusion.routing import current_route, defers, may_capture
+from pyg_ext.fusion.routing import defers, is_gpu, may_capture
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Result = TypeVar("Result")
@@ -93,7 +93,9 @@ class _Mode(TorchFunctionMode):
         is_selection = edges is gathered and edges.numel() <= floats[0].numel()
         if count < 2 or edges.numel() < WIDE * count or is_selection:
             return
-        if (current_route() == "fused" and edges.is_cpu) or defers(edges, count, edges.numel() // count):
+        if is_gpu(edges.device) and self.tape.log.stops:  # the rule has given a better reason
+            return
+        if defers(edges, count, edges.numel() // count):
             if Context.current() != self.tape.context:
                 why = "runs in a checkpoint, an autograd function or an inference mode that began within the call"
             else:
