@@ -93,7 +93,7 @@ def _getitem(tape: Tape, function: Function, input: Tensor, key: object) -> obje
         return view(tape, function, input, key)
     others = [each for each in keys if not isinstance(each, Tensor)]
     is_whole = all(each is ... or (type(each) is slice and each == slice(None)) for each in others)
-    if len(tensors) != 1 or not is_whole or len(keys) > input.dim() or others.count(...) > 1:
+    if len(tensors) != 1 or not is_whole or others.count(...) > 1 or len(keys) - others.count(...) > input.dim():
         raise Unfused
     (at,) = tensors
     return _index_select(tape, function, input, at - len(keys) if ... in keys[:at] else at, keys[at])
