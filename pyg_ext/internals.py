@@ -17,6 +17,7 @@ Hooks = tuple[Callable[..., object], Callable[..., object]]
 # The base class whose `apply` every autograd function reaches, even through a name that was bound long ago.
 FunctionBase = torch.autograd.function._SingleLevelFunction
 # Operators of `torch.ops`, whose names don't tell whether they write.
+BUILTINS = torch._C._VariableFunctions  # PyG replaces `torch.index_select`, and a mode sees the original
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 # TorchScript's functions and methods, whose calls no mode sees.
 SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate
 
 from pyg_ext.fusion import expression
-from pyg_ext.fusion.expression import Value, apply, gather, reduce, stretch, take, total, walk
+from pyg_ext.fusion.expression import Value, apply, gather, join, number, reduce, stretch, take, total, walk
 from pyg_ext.fusion.functions import DERIVATIVES
 
 _OPPOSITES = {"spread": "fold_inner", "repeat": "fold_outer", "fold_inner": "spread", "fold_outer": "repeat"}
@@ -16,6 +16,7 @@ def gradients(seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = ())
     `kept` holds the second arguments of those taps that take their gradient.
     """
     found: dict[Value, Value] = {}
+    columns: dict[Value, dict[int, Value]] = {}  # of an input, which are joined once all are known
 
     def add(value: Value, grad: Value) -> None:
         grad = total(grad) if value.length == 1 else stretch(grad, value.length)
@@ -29,9 +30,15 @@ def gradients(seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = ())
             if value.op == "tap":
                 add(value.args[value.args[1] in kept], grad)
                 continue
+            if value.op == "column":
+                parts, at = columns.setdefault(value.args[0], {}), value.columns[0]
+                parts[at] = parts[at] + grad if at in parts else grad
+                continue
             for arg, part in zip(value.args, _of_arguments(value, grad), strict=True):
                 if part is not None and arg.requires_grad:
                     add(arg, part)
+    for value, parts in columns.items():
+        add(value, join([parts.get(at, number(0)) for at in range(value.width)]))
     return {value: grad for value, grad in found.items() if value.requires_grad}
 
 

@@ -12,7 +12,7 @@ within a row are forgotten, so a view costs nothing, and a broadcast is an opera
 | `spread`, `repeat` | Each column several times; the whole row several times |
 | `fold_inner`, `fold_outer` | The sums that undo those two |
 | `join`, `take`, `put` | Rows side by side; the columns `detail`; their sum into those columns |
-| `column` | One column of an input that needs no gradient |
+| `column` | One column of an input |
 | `noise` | Whole numbers below 2**24, drawn from a seed |
 | `copy` | The argument, perhaps for more rows |
 | `tap` | Its first argument. The second takes the gradient instead, if the user turns out to keep this value |

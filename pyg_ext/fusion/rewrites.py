@@ -1,28 +1,23 @@
 """Rewrites of an expression that keep its numbers and save work, the same for every device."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, groupby
 
 from pyg_ext.fusion.expression import (
     IndexLike,
     Value,
     apply,
-    gather,
-    join,
     number,
     reduce,
     repeat,
     spread,
-    take,
     walk,
     where,
 )
 from pyg_ext.fusion.functions import DERIVATIVES
 
 WIDE = 16  # from this width on, a value for each edge is worth not storing: it fills a cache line
-_BY_ELEMENT = {*DERIVATIVES, "copy"}
-_BY_ROW = {*_BY_ELEMENT, "spread", "repeat", "fold_inner", "fold_outer", "join", "take"}
+BY_ELEMENT = {*DERIVATIVES, "copy"}
+_BY_ROW = {*BY_ELEMENT, "spread", "repeat", "fold_inner", "fold_outer", "join", "take"}
 
 
 def is_wide(value: Value) -> bool:
@@ -105,64 +100,30 @@ def on_nodes(
     return new[value], index
 
 
-def select(value: Value, columns: tuple[int, ...], known: dict[object, Value] | None = None) -> Value:
-    """`take`, as a broadcast where it is one. Otherwise it moves towards the nodes, where there is less to copy."""
-    if len(columns) == value.width and columns == tuple(range(value.width)):
-        return value
-    known = {} if known is None else known
-    if (value, columns) not in known:
-        known[value, columns] = _select(value, columns, known)
-    return known[value, columns]
+def as_products(value: Value) -> list[tuple[Value | None, Value]] | None:
+    """The terms of `value`, if it is an affine map of a narrow input: each a column, or None, and a shared row."""
+    if value.length == 1:
+        return [(None, value)]
+    summands, terms = value.args, list[tuple[Value | None, Value]]()
+    if value.op in ("mul", "addcmul"):
+        summands, (factor, row) = value.args[:-2], value.args[-2:]
+        column = factor.args[0] if factor.op == "spread" else factor
+        if column.op != "column" or row.length != 1:
+            return None
+        terms.append((column, row))
+    elif value.op not in ("add", "copy"):
+        return None
+    for summand in summands:
+        if (found := as_products(summand)) is None:
+            return None
+        terms = found + terms
+    return terms
 
 
-def _select(value: Value, columns: tuple[int, ...], known: dict[object, Value]) -> Value:
-    if pattern := _broadcast_in(columns):
-        return pattern[0](select(value, pattern[1], known), len(columns))
-    op, args = value.op, value.args
-    if op == "number":
-        return Value(op, (), 1, len(columns), value.detail)
-    if op == "join":
-        starts = [0, *accumulate(part.width for part in args)]
-        owners = [(number, column) for number, part in enumerate(args) for column in range(part.width)]
-        runs = groupby(columns, lambda column: owners[column][0])
-        return join([select(args[at], tuple(column - starts[at] for column in run), known) for at, run in runs])
-    if op in ("spread", "repeat"):
-        count, narrow = value.width // args[0].width, args[0].width
-        return select(args[0], tuple(c // count if op == "spread" else c % narrow for c in columns), known)
-    if op == "gather" and is_wide(value):
-        return gather(take(args[0], columns), value.index)
-    if op in _BY_ELEMENT and is_wide(value):
-        return Value(op, [select(arg, columns, known) for arg in args], value.length, len(columns))
-    return take(value, columns)
-
-
-@functools.lru_cache(maxsize=1024)
-def _broadcast_in(columns: tuple[int, ...]) -> tuple[Callable[[Value, int], Value], tuple[int, ...]] | None:
-    """The broadcast that makes `columns` from fewer, and those."""
-    for count in reversed(range(2, len(columns) + 1)):
-        if len(columns) % count == 0:
-            if columns == tuple(column for column in columns[::count] for _ in range(count)):
-                return spread, columns[::count]
-            if columns == columns[: len(columns) // count] * count:
-                return repeat, columns[: len(columns) // count]
-    return None
-
-
-def by_parts(formula: Callable[..., Value], operands: Sequence[Value | float]) -> Value:
-    """An elementwise `formula`, applied to each part of a concatenation, which then need not be stored."""
-    joined = next((value for value in operands if isinstance(value, Value) and value.op == "join"), None)
-    if joined is None:
-        return formula(*operands)
-    results, start = [], 0
-    for part in joined.args:
-        columns, start = tuple(range(start, start + part.width)), start + part.width
-        pieces = [select(each, columns) if isinstance(each, Value) else each for each in operands]
-        results.append(by_parts(formula, pieces))
-    return join(results)
-
-
-def product_by_columns(rows: Value, weights: Sequence[Value]) -> Value:
-    """A narrow input times a matrix, given by its rows, without a tensor for the result."""
-    columns = [Value("column", (rows,), rows.length, 1, (at,)) for at in range(rows.width)]
-    terms = zip(columns[1:], weights[1:], strict=True)
-    return functools.reduce(lambda so_far, term: apply("addcmul", so_far, *term), terms, columns[0] * weights[0])
+def sum_of_products(terms: Sequence[tuple[Value | None, Value]]) -> Value:
+    """The inverse of `as_products`. A kernel computes it where it is used, so it needs no tensor."""
+    (column, row), *rest = terms
+    total = row if column is None else column * row
+    for column, row in rest:
+        total = total + row if column is None else apply("addcmul", total, column, row)
+    return total

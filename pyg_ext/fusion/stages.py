@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import NamedTuple, cast
 
 from pyg_ext.fusion.expression import Value, walk
+from pyg_ext.fusion.rewrites import WIDE
 from pyg_ext.kernels.program import REDUCERS, Axes, Output, Place, Program, Step
 
 COPIES = ("join", "take", "put")  # torch does these
@@ -66,7 +67,7 @@ class Layout:
             if value.op == "gather" or value.op in COPIES:
                 stored.update(value.args)
             self.fits[value] = self._fit(value)
-            is_shared_fold = value in self._folded and uses[value] > 1
+            is_shared_fold = value in self._folded and uses[value] > 1 and value.width < WIDE
             if value.op in ("input", *COPIES) or value.is_reduction or is_shared_fold:
                 self.cut.add(value)
         self.stored = [value for value in values if (value in stored or value in self.cut) and value.op != "input"]

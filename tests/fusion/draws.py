@@ -40,6 +40,9 @@ SMOOTH = {
     "mish": F.mish,
     "gelu": F.gelu,
     "tanh gelu": lambda x: F.gelu(x, approximate="tanh"),
+    "batch norm": lambda x: (
+        x if x.dim() > 3 else F.batch_norm(x.flatten(1), None, None, training=True, eps=0.1).view_as(x)
+    ),
     "detach": lambda x: x * x.detach().sigmoid(),
     "in place": lambda x: x.clone().mul_(0.5).add_(1).tanh_(),
     "edit of a view": lambda x: (y := x * 2, y.flatten(-2).sigmoid_())[0],
@@ -59,6 +62,7 @@ KINKED = {
     "clamp_min": lambda x: x.clamp_min(0.5) + x.clamp_max(-0.5),
     "masked_fill": lambda x: x.masked_fill((x > 1) | ~(x >= -1), 0.5),
     "mask": lambda x: x * ((x != 0.5) & (x < 1) & ~x.isnan()).to(x.dtype),
+    "normalize": lambda x: F.normalize(x, dim=-1, eps=0.1),
     "norm": lambda x: x.norm(dim=-1, keepdim=True),
 }
 SMOOTH_PAIRS = {
@@ -72,7 +76,8 @@ SMOOTH_PAIRS = {
 }
 KINKED_PAIRS = {
     "maximum": torch.maximum,
-    "minimum": torch.minimum,
+    "min": torch.min,
+    "cosine": lambda a, b: F.cosine_similarity(*[x.exp().clamp(max=3) for x in (a + 0 * b, b + 0 * a)], -1)[..., None],
     "where": lambda a, b: torch.where(a <= 0.5, a, b),
 }
 WITHIN_A_ROW = {
@@ -80,6 +85,10 @@ WITHIN_A_ROW = {
     "mean of heads": lambda x: x.mean(-2, keepdim=True),
     "mean of both": lambda x: x.mean((-2, -1))[..., None, None],
     "centre": lambda x: x - x.mean(-1, keepdim=True),
+    "layer norm": lambda x: F.layer_norm(x, x.shape[-1:], eps=0.1),
+    "einsum": lambda x: torch.einsum("behc,behc->beh" if x.dim() > 3 else "ehc,ehc->eh", x, x.tanh())[..., None],
+    "matmul": lambda x: x[..., :1].tanh().transpose(-1, -2) @ x / x.size(-2),
+    "transposed work": lambda x: x.contiguous().transpose(-1, -2).tanh().transpose(-1, -2).view(*x.shape[:-2], 1, -1),
     "flatten": lambda x: x.flatten(-2).unsqueeze(-2),
     "transpose": lambda x: x.transpose(-1, -2),
     "regroup": lambda x: x.reshape(*x.shape[:-2], x.size(-1), x.size(-2)),
@@ -160,7 +169,7 @@ class Draw(torch.nn.Module):
     def gather(self, x, end):
         index = self.indices[end]
         ways = {
-            f"index_select by {end}": lambda: x.index_select(-3, index),
+            f"index_select by {end}": lambda: torch.index_select(x, -3, index),
             f"index by {end}": lambda: x[..., index, :, :],
             f"gather by {end}": lambda: x.gather(-3, index[:, None, None].expand(*self.lead, -1, *x.shape[-2:])),
         }
@@ -209,9 +218,10 @@ class Draw(torch.nn.Module):
         ways = {
             "map of ends": lambda: torch.cat([self.gathered((1, 5)), bend(self.gathered((1, 20)))], -1),
             "map of edge features": lambda: self.leaf(self.num_edges, 3),
+            "map of both": lambda: torch.cat([self.gathered((1, 6)), self.leaf(*self.lead, self.num_edges, 1, 2)], -1),
+            "map of a map": lambda: F.linear(self.leaf(self.num_edges, 2), self.leaf(24, 2), self.leaf(24)),
+            "map of a length": lambda: self.gathered((1, 3)).abs().sum(-1, keepdim=True),
         }
-        if not self.lead:
-            ways["map of both"] = lambda: torch.cat([self.gathered((1, 6)), self.leaf(self.num_edges, 1, 2)], -1)
         if self.lead or self.random.random() < 0.7:
             rows, width = self.choose(ways)(), heads * channels
         else:
@@ -228,7 +238,7 @@ class Draw(torch.nn.Module):
         ways = {
             f"softmax by {end}": lambda: softmax(x, index, num_nodes=size, dim=x.dim() - 3),
             f"attention by {end}": lambda: x * softmax(x.mean(-1), index, num_nodes=size, dim=x.dim() - 3)[..., None],
-            "second hop": lambda: self.gather(self.reduced(x, end).tanh(), end),
+            "second hop": lambda: self.gather(self.reduced(x, end).tanh() * 0.9, end),
             "share": lambda: x / self.gather(scatter(x.sigmoid() + 0.5, index, -3, size), end),
         }
         return self.choose(ways)()
@@ -236,6 +246,7 @@ class Draw(torch.nn.Module):
     def reduced(self, x, end):
         index, size, dim = self.indices[end], self.sizes[end], x.dim() - 3
         shape, wide = (*x.shape[:dim], size, *x.shape[-2:]), index[:, None, None].expand(x.shape)
+        wide = wide.contiguous() if self.random.random() < 0.2 else wide  # as `repeat` makes it
         start, include_self = self.random.choice([0, 0, 0.5, -1]), self.random.random() < 0.5
 
         def by(how):

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,11 +11,12 @@ from torch import Tensor
 from pyg_ext import internals
 from pyg_ext.fusion import expression
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
-from pyg_ext.fusion.capture.rules import MAX_WIDTH, register, replace, value_of
+from pyg_ext.fusion.capture.rules import MAX_WIDTH, RULES, is_ordinary, register, replace, value_of, without_broadcast
+from pyg_ext.fusion.capture.shapes import wrap_like
 from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.columns import by_parts
 from pyg_ext.fusion.expression import Value, apply, constant_of, detach, number, where
 from pyg_ext.fusion.operands import Operand, input_of
-from pyg_ext.fusion.rewrites import by_parts
 
 Term = Value | float
 _MAX_WHOLE_POWER = 8
@@ -150,8 +152,18 @@ def combine(
     terms = [
         value_of(tape, each, shape, axis, device, per_edge) if isinstance(each, Tensor) else each for each in operands
     ]
-    result = tape.wrap(by_parts(formula, terms), shape, axis, dtype, device)  # type: ignore[arg-type]
-    return replace(tape, tensors[0], result) if in_place else result
+    value = by_parts(formula, terms)
+    if in_place:
+        return replace(tape, tensors[0], tape.wrap(value, shape, axis, dtype, device))
+    model = next((x for x in tensors if x.shape == shape and (x.is_contiguous() or 0 not in x.stride())), None)
+    if model is None or model.is_contiguous() or _is_in_order(model):
+        return tape.wrap(value, shape, axis, dtype, device)
+    return wrap_like(tape, value, model, axis, dtype, device)
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    strides = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return strides == sorted(strides, reverse=True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -181,9 +193,8 @@ def _rule(formula: Callable[..., Value], is_condition: bool, in_place: bool) -> 
     def rule(tape: Tape, function: Function, *args: object, **kwargs: object) -> Tensor:
         dtype = result_dtype(function, args, kwargs)
         writes = bool(kwargs.pop("inplace", in_place))
-        if not (is_condition or dtype.is_floating_point) or any(
-            isinstance(x, complex) for x in (*args, *kwargs.values())
-        ):
+        is_complex = any(isinstance(x, complex) for x in (*args, *kwargs.values()))
+        if is_complex or not (dtype.is_floating_point or (is_condition and dtype == torch.bool)):
             raise Unfused
 
         def applied(*terms: object) -> Value:
@@ -201,6 +212,16 @@ for _table in (FORMULAS, CONDITIONS):
             register(*[f"{name}_" for name in _names.split()])(_rule(_formula, False, True))
 register(torch.where)(_rule(lambda condition, input, other: where(condition, input, other), False, False))
 register(Tensor.where)(_rule(lambda input, condition, other: where(condition, input, other), False, False))
+
+
+@register("max", "min", starts=True)
+def _extreme(tape: Tape, function: Function, input: Tensor, other: object = None) -> object:
+    if other is None and is_ordinary(input) and not input.requires_grad and 0 in input.stride():
+        return function(without_broadcast(input))  # torch-scatter sizes its result so, and torch would copy the index
+    if not isinstance(other, Tensor) or not (isinstance(input, Lazy) or isinstance(other, Lazy)):
+        raise Unfused
+    pairwise = torch.maximum if function.__name__ == "max" else torch.minimum
+    return RULES[pairwise](tape, pairwise, input, other)
 
 
 @register("dropout")
@@ -224,7 +245,7 @@ def _cast(tape: Tape, function: Function, input: Tensor, *args: object, **kwargs
 
     args = tuple(map(small, args))
     if not isinstance(input, Lazy):
-        return function(input, *args, **kwargs)  # type: ignore[return-value]
+        return cast(Tensor, function(input, *args, **kwargs))
     before = small(input)
     after = function(before, *args, **kwargs)
     if after is before:
@@ -238,15 +259,22 @@ def _cast(tape: Tape, function: Function, input: Tensor, *args: object, **kwargs
 
 
 @register("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "zeros_like", "ones_like", "full_like")
-def _new(tape: Tape, function: Function, input: Lazy, *args: object, **kwargs: object) -> Tensor:
-    """These read no data. A large one of a single number stays lazy, since a reduction often starts from it."""
+def _new(tape: Tape, function: Function, input: Lazy, *args: object, **kwargs: object) -> object:
+    """These read no data. One of zeros or ones stays lazy, since a reduction often starts from it."""
     name, blank = function.__name__, torch.empty(0, dtype=input.dtype, device=input.device)
     is_like = name.endswith("_like")
-    if name in ("new_empty", "new_tensor") or kwargs or not input.is_floating_point() or "full" in name:
-        return function(blank.new_empty(()).expand(input.shape) if is_like else blank, *args, **kwargs)  # type: ignore[return-value]
-    shape = input.shape if is_like else torch.Size(args[0] if isinstance(args[0], Sequence) else args)  # type: ignore[arg-type]
-    axis = input.recording.axis if len(shape) == input.dim() else 0
-    if not shape or min(shape) < 1 or shape[axis] < 2:
-        return function(blank, *args)  # type: ignore[return-value]
-    filling = number("ones" in name, shape.numel() // shape[axis])
-    return tape.wrap(filling, shape, axis, input.dtype, input.device)
+    if (
+        name.removeprefix("new_").removesuffix("_like") in ("zeros", "ones")
+        and input.is_floating_point()
+        and not kwargs
+    ):
+        shape = (
+            input.shape
+            if is_like
+            else torch.Size(cast(Sequence[int], args[0] if args and isinstance(args[0], Sequence) else args))
+        )
+        axis = input.recording.axis if len(shape) == input.dim() else 0
+        if shape and shape[axis] > 1 and min(shape) > 0 and shape.numel() <= MAX_WIDTH * shape[axis]:
+            filling = number("ones" in name, shape.numel() // shape[axis])
+            return tape.wrap(filling, shape, axis, input.dtype, input.device)
+    return function(blank.new_empty(()).expand(input.shape) if is_like else blank, *args, **kwargs)

@@ -11,6 +11,7 @@ from pyg_ext.fusion.capture.lazy import Function, Lazy
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, replace, row_shape, value_of
 from pyg_ext.fusion.capture.shapes import view
 from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.columns import by_parts
 from pyg_ext.fusion.expression import Value, constant_of, gather, number, reduce, walk, where
 from pyg_ext.fusion.index import Index, is_recording_graph, repays_sorting
 from pyg_ext.fusion.rewrites import WIDE
@@ -51,12 +52,14 @@ def _axis(tensor: Tensor, dim: object) -> int:
 
 
 def _line_of(index: object, shape: torch.Size, axis: int) -> Tensor:
-    """The vector that `index` is a broadcast of."""
+    """The vector that `index` is a broadcast or a repetition of."""
     index = internals.unwrapped_index(index) if isinstance(index, Tensor) else None
     if index is None or not is_ordinary(index) or index.dim() != len(shape) or index.dtype != torch.int64:
         raise Unfused
-    others = zip(*(row_shape(each, axis) for each in (index.shape, index.stride(), shape)), strict=True)
-    if any(size != wanted or (size > 1 and stride) for size, stride, wanted in others):
+    if row_shape(index.shape, axis) != row_shape(shape, axis) or not index.numel():
+        raise Unfused
+    strides = [stride if at == axis or index.size(at) == 1 else 0 for at, stride in enumerate(index.stride())]
+    if tuple(strides) != index.stride() and not torch.equal(index, index.as_strided(index.shape, strides)):
         raise Unfused
     return index.as_strided((index.size(axis),), (index.stride(axis),))
 
@@ -133,7 +136,7 @@ def _scatter(
     if start is None and not only_adds:
         raise Unfused
     value = value_of(tape, src, src.shape, axis, src.device, True)
-    result = _reduction(value, index, how, include_self, start or 0.0)
+    result = by_parts(lambda part: _reduction(part, index, how, include_self, start or 0.0), [value])
     tape.check(result, out.device)
     if value.per_edge or value.width >= WIDE:
         tape.log.fused[f"{how.removeprefix('a')} of width {width}"] = None

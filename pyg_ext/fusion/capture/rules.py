@@ -7,21 +7,22 @@ changed anything.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from pyg_ext import internals
-from pyg_ext.fusion.capture.lazy import Function, Lazy
+from pyg_ext.fusion.capture.lazy import Function, Lazy, lazy_tensors
 from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.columns import select
 from pyg_ext.fusion.expression import Value, constant_of, number
-from pyg_ext.fusion.rewrites import WIDE, select
+from pyg_ext.fusion.rewrites import WIDE
 
 Rule = TypeVar("Rule", bound=Function)
 MAX_WIDTH = 2**16
 _MAX_DEPTH = 96  # of an expression; a loop could otherwise make one of any size
-_HOMES = (torch, Tensor, torch.nn.functional)
+_HOMES = (torch, internals.BUILTINS, Tensor, torch.nn.functional)
 
 RULES: dict[object, Function] = {}
 STARTERS: set[object] = set()  # the functions whose rule may apply without a lazy argument
@@ -32,17 +33,26 @@ def register(*functions: object, starts: bool = False) -> Callable[[Rule], Rule]
 
     def add(rule: Rule) -> Rule:
         for function in functions:
-            is_name = isinstance(function, str)
-            found = (
-                [getattr(home, str(function)) for home in _HOMES if hasattr(home, str(function))]
-                if is_name
-                else [function]
-            )
+            found = [function]
+            if isinstance(function, str):
+                found = [getattr(home, function) for home in _HOMES if hasattr(home, function)]
             RULES.update(dict.fromkeys(found, rule))
             STARTERS.update(found if starts else ())
         return rule
 
     return add
+
+
+def steps_on(tape: Tape) -> Callable[..., Tensor]:
+    """For a rule that is made of others: what calls one of torch's functions as the user's own code would."""
+    if internals.is_any_autocast_enabled():  # which gives the whole another dtype than its steps
+        raise Unfused
+
+    def step(function: Function, *args: object) -> Tensor:
+        has_lazy = next(lazy_tensors(args), None) is not None
+        return cast(Tensor, RULES[function](tape, function, *args) if has_lazy else function(*args))
+
+    return step
 
 
 def is_ordinary(tensor: object) -> bool:
@@ -73,19 +83,21 @@ def value_of(
     if not is_ordinary(tensor) or tensor.is_complex() or (tensor.device != device and tensor.dim()):
         raise Unfused
     if not tensor.requires_grad and 0 in tensor.stride():
-        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        tensor = without_broadcast(tensor)
     if not tensor.is_floating_point() or tensor.device != device:
         tensor = tensor.to(device, tensor.dtype if tensor.is_floating_point() else _exact_float(tensor))
     if own_axis >= 0 and tensor.size(own_axis) > 1:
         value = tape.watch.borrow(tensor, own_axis, per_edge and tensor.numel() >= WIDE * tensor.size(own_axis))
         return _broadcast(value, row_shape(tensor.shape, own_axis), target)
-    if tensor.numel() not in (1, math.prod(target)):  # a shared row is small, and at its full width it fits any grid
+    if tensor.numel() == 1:
+        return _broadcast(tape.watch.borrow(tensor, None), (), target)
+    if tensor.numel() != math.prod(target):  # a shared row is small, and at its full width it fits any grid
         tensor = tensor.expand(*shape[:axis], 1, *shape[axis + 1 :])
-    return (
-        _broadcast(tape.watch.borrow(tensor, None), (), target)
-        if tensor.numel() == 1
-        else tape.watch.borrow(tensor, None)
-    )
+    return tape.watch.borrow(tensor, None)
+
+
+def without_broadcast(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _exact_float(tensor: Tensor) -> torch.dtype:
@@ -94,11 +106,11 @@ def _exact_float(tensor: Tensor) -> torch.dtype:
 
 
 def _broadcast(value: Value, shape: tuple[int, ...], target: tuple[int, ...]) -> Value:
-    return value if value.width == math.prod(target) else select(value, _broadcast_columns(shape, target))
+    return value if value.width == math.prod(target) else select(value, broadcast_columns(shape, target))
 
 
 @functools.lru_cache(maxsize=256)
-def _broadcast_columns(shape: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, ...]:
+def broadcast_columns(shape: tuple[int, ...], target: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(column_numbers(shape).expand(target).flatten().tolist())
 
 

@@ -11,20 +11,24 @@ from torch import Tensor
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
-from pyg_ext.fusion.capture.rules import MAX_WIDTH, column_numbers, register, row_shape, value_of
+from pyg_ext.fusion.capture.rules import MAX_WIDTH, broadcast_columns, column_numbers, register, row_shape, value_of
 from pyg_ext.fusion.capture.tape import Tape, Unfused, twin_of
-from pyg_ext.fusion.expression import Value, apply, fold_inner, fold_outer, join, stretch, where
-from pyg_ext.fusion.rewrites import select
+from pyg_ext.fusion.columns import by_parts, select, sum_columns
+from pyg_ext.fusion.expression import Value, apply, join, stretch, where
 
 _VIEWS = (
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "broadcast_to", "contiguous"),
     *("transpose", "t", "permute", "movedim", "narrow", "select", "chunk", "split", "unbind", "detach"),
 )
-_LIKE_ANOTHER = {Tensor.expand_as: Tensor.expand, Tensor.view_as: Tensor.view, Tensor.reshape_as: Tensor.reshape}
+_LIKE_ANOTHER: dict[Function, Function] = {
+    Tensor.expand_as: Tensor.expand,
+    Tensor.view_as: Tensor.view,
+    Tensor.reshape_as: Tensor.reshape,
+}
 
 
-@register(*_VIEWS, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
-def view(tape: Tape, function: Function, input: Lazy, *args: object, **kwargs: object) -> object:
+@register(*_VIEWS, *[getattr(Tensor, name).__get__ for name in ("T", "mT")])
+def view(tape: Tape, function: Function, input: Tensor, *args: object, **kwargs: object) -> object:
     """A tensor without data goes through the same call, and its strides then tell which columns are meant."""
     if not isinstance(input, Lazy) or list(tensors_in((args, kwargs))):
         raise Unfused
@@ -85,20 +89,33 @@ def _locate(
     return found[0], None if columns == tuple(range(whole.numel() // length)) else columns
 
 
+def wrap_like(tape: Tape, value: Value, model: Tensor, axis: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A new tensor with its dimensions in memory in the order of `model`'s, as torch lays out an elementwise result."""
+    shape, order = model.shape, sorted(range(model.dim()), key=lambda at: -model.stride()[at])
+    in_row = [at - (at > axis) for at in order if at != axis]
+    columns = tuple(column_numbers(row_shape(shape, axis)).permute(in_row).flatten().tolist())
+    base = tape.wrap(select(value, columns), [shape[at] for at in order], order.index(axis), dtype, device)
+    return cast(Tensor, view(tape, Tensor.permute, base, [order.index(at) for at in range(len(order))]))
+
+
 @register(*_LIKE_ANOTHER)
 def _view_like(tape: Tape, function: Function, input: Tensor, other: Tensor) -> object:
-    method = _LIKE_ANOTHER[function]  # type: ignore[index]
+    method = _LIKE_ANOTHER[function]
     return view(tape, method, input, other.shape) if isinstance(input, Lazy) else method(input, other.shape)
 
 
-@register("repeat", "tile", "repeat_interleave", "flip", "roll")
+@register("roll")
+def _roll(tape: Tape, function: Function, input: Lazy, shifts: object, dims: int | Sequence[int] = ()) -> Tensor:
+    rolled = [dim % input.dim() for dim in (dims if isinstance(dims, Sequence) else [dims])]
+    if not rolled or input.recording.axis in rolled:  # three rows would not show a shift by three
+        raise Unfused
+    return _rearrange(tape, function, input, shifts, dims)
+
+
+@register("repeat", "tile", "repeat_interleave", "flip")
 def _rearrange(tape: Tape, function: Function, input: Lazy, *args: object, **kwargs: object) -> Tensor:
     """A tensor of three rows shows whether the rows stay apart."""
-    if (
-        not isinstance(input, Lazy)
-        or list(tensors_in((args, kwargs)))
-        or (function.__name__ == "roll" and len(args) + len(kwargs) < 2)
-    ):
+    if not isinstance(input, Lazy) or list(tensors_in((args, kwargs))) or "output_size" in kwargs:
         raise Unfused
     axis, width = input.recording.axis, input.recording.value.width
     rows = column_numbers((3, *row_shape(input.shape, axis))).movedim(0, axis)
@@ -106,9 +123,7 @@ def _rearrange(tape: Tape, function: Function, input: Lazy, *args: object, **kwa
     if result.dim() != rows.dim() or result.size(axis) != 3 or not 0 < result.numel() <= 3 * MAX_WIDTH:
         raise Unfused
     numbers = result.movedim(axis, 0).reshape(3, -1)
-    shifts = kwargs.get("dims", args[1] if len(args) > 1 else ()) if function.__name__ == "roll" else ()
-    is_rolled = axis in [dim % input.dim() for dim in (shifts if isinstance(shifts, Sequence) else [shifts])]  # type: ignore[operator]
-    if is_rolled or (numbers // width != torch.arange(3, device="cpu").unsqueeze(1)).any():
+    if (numbers // width != torch.arange(3, device="cpu").unsqueeze(1)).any():
         raise Unfused
     shape = (*result.shape[:axis], input.size(axis), *result.shape[axis + 1 :])
     return tape.wrap(select(input.recording.value, tuple(numbers[0].tolist())), shape, axis, input.dtype, input.device)
@@ -128,9 +143,9 @@ def _join(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 
         raise Unfused
     new_axis = axis + (stacks and dim <= axis)
     shapes = tuple(row_shape(x.shape, axis) for x in tensors)
-    shape, columns = _joined(function, shapes, dim - (dim > new_axis))
+    row, columns = _joined(function, shapes, dim - (dim > new_axis))
     parts = [stretch(value_of(tape, x, x.shape, axis, lead.device, True), length) for x in tensors]
-    shape = (*shape[:new_axis], length, *shape[new_axis:])
+    shape = (*row[:new_axis], length, *row[new_axis:])
     return tape.wrap(select(join(parts), columns), shape, new_axis, dtype, lead.device)
 
 
@@ -158,20 +173,20 @@ def _fold(
     summed, axis, value = {cast(int, at) % input.dim() for at in dims}, input.recording.axis, input.recording.value
     if axis in summed or len(summed) < len(dims):
         raise Unfused
-    sizes = [(at in summed, size) for at, size in enumerate(input.shape) if at != axis]
-    count, order = math.prod(size for is_summed, size in sizes if is_summed), [flag for flag, size in sizes if size > 1]
-    fold = fold_outer if order == sorted(order, reverse=True) else fold_inner
-    if fold is fold_inner and order != sorted(order):
-        last = sorted(range(len(sizes)), key=lambda at: sizes[at][0])
-        value = select(value, tuple(column_numbers([size for _, size in sizes]).permute(last).flatten().tolist()))
-    result = finish(fold(value * value if squares else value, value.width // count), count)
-    shape = [1 if at in summed else size for at, size in enumerate(input.shape) if keepdim or at not in summed]
-    dtype = (
-        torch.float32
-        if input.is_cuda and internals.is_any_autocast_enabled() and input.element_size() < 4
-        else input.dtype
+    sizes = row_shape(input.shape, axis)
+    targets = broadcast_columns(
+        row_shape([1 if at in summed else size for at, size in enumerate(input.shape)], axis), sizes
     )
+    total = sum_columns(by_parts(lambda part: part * part, [value]) if squares else value, targets)
+    result = by_parts(lambda part: finish(part, value.width // total.width), [total])
+    shape = [1 if at in summed else size for at, size in enumerate(input.shape) if keepdim or at not in summed]
+    dtype = torch.float32 if _is_widened(input) else input.dtype
     return tape.wrap(result, shape, axis if keepdim else axis - sum(at < axis for at in summed), dtype, input.device)
+
+
+def _is_widened(input: Tensor) -> bool:
+    """Whether autocast gives its sum in float32."""
+    return input.is_cuda and internals.is_any_autocast_enabled() and input.element_size() < 4
 
 
 @register("sum", "mean")
@@ -179,7 +194,7 @@ def _sum(
     tape: Tape, function: Function, input: Lazy, dim: object = None, keepdim: bool = False, *, axis: object = None
 ) -> Tensor:
     averages = function.__name__ == "mean"
-    if averages and input.is_cuda and internals.is_any_autocast_enabled() and input.element_size() < 4:
+    if averages and _is_widened(input):
         raise Unfused  # unlike a sum, it keeps its dtype
     return _fold(
         tape, input, axis if dim is None else dim, keepdim, lambda total, count: total / count if averages else total

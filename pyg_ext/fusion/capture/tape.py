@@ -31,11 +31,12 @@ from pyg_ext.fusion.capture.lazy import (
     new_lazy,
 )
 from pyg_ext.fusion.capture.memory import Watch
+from pyg_ext.fusion.columns import select
 from pyg_ext.fusion.evaluation import Tap, prepare
 from pyg_ext.fusion.expression import Value, constant_of, detach, number, walk
 from pyg_ext.fusion.index import Index
 from pyg_ext.fusion.operands import copy_of
-from pyg_ext.fusion.rewrites import WIDE, is_wide, select
+from pyg_ext.fusion.rewrites import WIDE, is_wide
 from pyg_ext.fusion.routing import expression_obstacle, give_way
 from pyg_ext.graph.cache import weak_key
 

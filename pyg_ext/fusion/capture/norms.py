@@ -1,0 +1,124 @@
+"""Rules for normalisations, written mostly in functions that have rules."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
+from pyg_ext.fusion.capture.rules import is_ordinary, register, steps_on
+from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.columns import by_parts
+from pyg_ext.fusion.expression import Value, apply, detach, total
+from pyg_ext.fusion.operands import Operand, input_of
+from pyg_ext.fusion.rewrites import is_wide
+
+
+@register(functional.normalize)
+def _normalize(
+    tape: Tape, function: Function, input: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: object = None
+) -> Tensor:
+    step = steps_on(tape)
+    if out is not None:
+        raise Unfused
+    return step(torch.div, input, step(torch.clamp_min, step(torch.norm, input, p, dim, True), eps))
+
+
+@register(functional.cosine_similarity)
+def _cosine_similarity(
+    tape: Tape, function: Function, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
+) -> Tensor:
+    step = steps_on(tape)
+    if x1.shape != x2.shape or eps < 0:
+        raise Unfused
+
+    def unit(x: Tensor) -> Tensor:
+        norm = step(torch.norm, x, 2, dim, True)
+        lift = step(torch.relu, step(Tensor.__rsub__, step(torch.detach, norm), eps))  # autograd sees no clamp
+        return step(torch.div, x, step(torch.add, norm, lift))
+
+    return step(torch.sum, step(torch.mul, unit(x1), unit(x2)), dim)
+
+
+@register(functional.layer_norm)
+def _layer_norm(
+    tape: Tape,
+    function: Function,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    step, shape = steps_on(tape), tuple(normalized_shape)
+    are_alike = all((x.shape, x.dtype) == (shape, input.dtype) for x in tensors_in((weight, bias)))
+    if input.shape[-len(shape) :] != shape or not are_alike:
+        raise Unfused
+    dims = tuple(range(-len(shape), 0))
+    centred = step(torch.sub, input, step(torch.mean, input, dims, True))
+    variance = step(torch.mean, step(torch.square, centred), dims, True)
+    return _affine(tape, step(torch.mul, centred, step(torch.rsqrt, step(torch.add, variance, eps))), weight, bias)
+
+
+@register(functional.batch_norm)
+def _batch_norm(
+    tape: Tape,
+    function: Function,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    step, running = steps_on(tape), list(tensors_in((running_mean, running_var)))
+    if not (
+        isinstance(input, Lazy) and input.dim() == 2 and input.recording.axis == 0 and is_wide(input.recording.value)
+    ):
+        raise Unfused
+    wanted = input.shape[1:], input.dtype, input.device
+    are_alike = all(
+        is_ordinary(x) and (x.shape, x.dtype, x.device) == wanted for x in tensors_in((running, weight, bias))
+    )
+    if (
+        not are_alike
+        or not (len(running) == 2 or (training and not running))
+        or any(x.requires_grad for x in running)
+        or eps <= 0
+    ):
+        raise Unfused
+    if not training:
+        return _affine(
+            tape, step(torch.mul, step(torch.sub, input, running[0]), (running[1] + eps).rsqrt()), weight, bias
+        )
+
+    def averaged(formula: Callable[..., Value], *operands: Value) -> Tensor:
+        sums = by_parts(lambda *parts: total(detach(formula(*parts))), operands)
+        return tape.evaluate([sums], torch.empty(0, dtype=input.dtype, device=input.device))[0] / count
+
+    def standardized(x: Value, centre: Value) -> Value:
+        """The mean is known, but has a gradient too. Moments about it lose no digits, and share one pass."""
+        x = x - centre
+        offset = total(x) / count
+        return (x - offset) * (1 / apply("sqrt", total(x * x) / count - offset * offset + eps))
+
+    value, count = input.recording.value, input.size(0)
+    mean = averaged(lambda x: x, value)
+    centre = input_of(Operand(mean))
+    result = tape.wrap(by_parts(standardized, [value, centre]), input.shape, 0, input.dtype, input.device)
+    scaled = _affine(tape, result, weight, bias)
+    if running:
+        variance = averaged(lambda x, centre: (x - centre) * (x - centre), value, centre) * (count / (count - 1))
+        tape.watch.release(running)
+        for old, new in zip(running, (mean, variance), strict=True):
+            old.data.lerp_(new[0].to(old.dtype), momentum)  # as in torch, which leaves their versions alone
+    return scaled
+
+
+def _affine(tape: Tape, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    step = steps_on(tape)
+    x = x if weight is None else step(torch.mul, x, weight)
+    return x if bias is None else step(torch.add, x, bias)
