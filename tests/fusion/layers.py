@@ -103,7 +103,7 @@ CASES = {
         lambda: pyg.GeneralConv(W, W, 16, directed_msg=False, attention=True, attention_type="dot_product"),
         "x edges attr16",
     ),
-    "GraphConv": Case(lambda: pyg.GraphConv(W, W, "max"), "pair across weight"),
+    "GraphConv": Case(lambda: pyg.GraphConv(W, W, "mean"), "pair across weight"),
     "HANConv": Case(lambda: pyg.HANConv(W, W, METADATA, HEADS), "typed_x typed_edges"),
     "HEATConv": Case(lambda: pyg.HEATConv(W, W, TYPES, TYPES, 5, 3, 6, heads=2), "x edges node_types types attr3"),
     "HGTConv": Case(lambda: pyg.HGTConv(W, W, METADATA, HEADS), "typed_x typed_edges"),

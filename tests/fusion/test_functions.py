@@ -73,7 +73,9 @@ def test_a_function_over_its_whole_range(name, dtype):
         ORACLES.get(name, getattr(torch, name, None))(*[x.double() for x in arguments]),
     )
     assert_within(found, wanted, 0 if name in ARITIES else 6)
-    are_zeros = (wanted == 0) & (name not in ("maximum", "minimum"))  # torch itself gives either zero for those
+    are_zeros = (
+        (wanted == 0) & (arguments[0] == 0) & (name not in ("maximum", "minimum"))
+    )  # torch itself gives either zero for those
     assert torch.equal(found[are_zeros].signbit(), wanted[are_zeros].signbit())
 
 

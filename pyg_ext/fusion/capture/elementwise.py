@@ -98,7 +98,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "pow __pow__": _pow,
     "square": lambda input: input * input,
     "rsqrt": lambda input: _pow(input, -0.5),
-    "sign": lambda input: (input > 0) - (input < 0),
+    "sign": lambda input: where(input < input, input, (input > 0) - (input < 0)),  # its gradient is zero, not absent
     "maximum": lambda input, other: apply("maximum", input, other),
     "minimum": lambda input, other: apply("minimum", input, other),
     "clamp clip": _clamp,

@@ -168,7 +168,7 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "maximum": _extreme(">"),
     "minimum": _extreme("<"),
     "sqrt": lambda x: x.call("sqrt"),
-    "pow": lambda x, exponent: exp(log(x) * exponent),
+    "pow": lambda x, exponent: exp(log(x.unless(x.compare("==", -math.inf), math.inf)) * exponent),
     "exp": exp,
     "expm1": expm1,
     "log": log,
