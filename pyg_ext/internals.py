@@ -28,6 +28,11 @@ without_overrides = torch._C.DisableTorchFunction
 untracked_view = torch.ops.aten._unsafe_view.default
 
 
+def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
+    """`function.apply` in half the time, where no `torch.func` transform is under way."""
+    return super(FunctionBase, function).apply(*args)
+
+
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` too."""
     return torch.compiler._is_exporting_flag

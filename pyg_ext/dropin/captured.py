@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 from torch_geometric.nn import MessagePassing
 
-from pyg_ext.dropin.sizes import count_edges
+from pyg_ext.dropin.sizes import is_large
 from pyg_ext.fusion.capture.mode import active_tape, capture
 from pyg_ext.fusion.capture.tape import Log, Tape
 from pyg_ext.fusion.routing import capture_obstacle
@@ -121,7 +121,7 @@ def _captured(base: type[Module], name: str) -> Method:
                 return _logged(self, method, args, kwargs, tape)
             finally:
                 tape.log = outer
-        if obstacle := capture_obstacle(count_edges(self, (*args, *kwargs.values()), is_layer)):
+        if obstacle := capture_obstacle(functools.partial(is_large, self, (*args, *kwargs.values()), is_layer)):
             if name == "__call__":
                 latest = _latest_of(self)
                 latest.log, latest.obstacle = None, obstacle

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, islice
 from types import NoneType, SimpleNamespace
 
 import torch
@@ -16,6 +15,7 @@ from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
 from pyg_ext import internals
+from pyg_ext.fusion import routing
 
 _MAX_NESTING = 4
 _MAX_ITEMS = 64  # of one container
@@ -25,30 +25,41 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _BOOKKEEPING = frozenset((OrderedDict, dict, set, bool, int, float, str, NoneType))  # most attributes of a module
 
 
-def count_edges(module: Module, arguments: Iterable[object], counts_rows: bool) -> int:
-    """The length of the longest index among `arguments`, and among what `module` itself holds.
+def is_large(module: Module, arguments: Sequence[object], counts_rows: bool) -> bool:
+    """Whether the longest index and the widest features, among `arguments` and in `module`, would repay capture.
 
-    With `counts_rows` any tensor among the arguments counts, since a layer may build its graph from it.
+    With `counts_rows` any tensor among the arguments may stand for the index, since a layer may build its graph.
     """
-    if torch.jit.is_tracing():  # sizes are tensors then, and no call is captured
-        return sys.maxsize
-    held = [value for value in vars(module).values() if type(value) not in _BOOKKEEPING]
-    held += module._buffers.values()
-    return max(_longest(arguments, counts_rows, 0), _longest(held, False, 0))
+    given, held = _tensors(arguments), [value for value in vars(module).values() if type(value) not in _BOOKKEEPING]
+    held = _tensors([*held, *module._buffers.values()])
+    num_edges, index = 0, None
+    for position, x in enumerate([*given, *held]):
+        if (length := _length(x, counts_rows and position < len(given))) > num_edges:
+            num_edges, index = length, x
+    if index is None or num_edges < routing.MIN_EDGES:
+        return False
+    widths = chain([1], map(_width, [*given, *held]), map(_weight_width, module.parameters()))
+    return any(routing.repays_capture(index.device, num_edges, width) for width in widths)
 
 
-def _longest(items: Iterable[object], counts_rows: bool, depth: int) -> int:
-    longest = 0
+def _tensors(items: Iterable[object], depth: int = 0) -> list[Tensor]:
+    found = []
     for item in items:
-        if (contents := _contents_of(type(item))) is None:  # type: ignore[arg-type]
-            continue
-        if isinstance(item, Tensor):
-            length = _length(item, counts_rows)
-        else:
-            length = depth < _MAX_NESTING and _longest(islice(contents(item), _MAX_ITEMS), counts_rows, depth + 1)
-        if length > longest:
-            longest = length
-    return longest
+        if (contents := _contents_of(type(item))) is iter and isinstance(item, Tensor):  # type: ignore[arg-type]
+            found.append(item)
+        elif contents is not None and depth < _MAX_NESTING:
+            found += _tensors(islice(contents(item), _MAX_ITEMS), depth + 1)
+    return found
+
+
+def _width(x: Tensor) -> int:
+    if x.is_nested or x.dim() < 2 or not x.is_floating_point() or x.layout != torch.strided:
+        return 1
+    return max(x.size(-1), x.numel() // max(*x.shape, 1))
+
+
+def _weight_width(parameter: Tensor) -> int:
+    return 1 if isinstance(parameter, UninitializedTensorMixin) else max(parameter.shape, default=1)
 
 
 def _length(x: Tensor, counts_rows: bool) -> int:

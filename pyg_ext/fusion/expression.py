@@ -38,7 +38,18 @@ class IndexLike(Protocol):
 
 
 class Value:
-    __slots__ = ("__weakref__", "args", "depth", "detail", "length", "op", "per_edge", "requires_grad", "width")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "depth",
+        "detail",
+        "length",
+        "op",
+        "per_edge",
+        "requires_grad",
+        "trained",
+        "width",
+    )
 
     def __init__(
         self, op: str, args: Sequence["Value"], length: int, width: int, detail: object = None, trained: bool = False
@@ -46,6 +57,10 @@ class Value:
         self.op, self.args, self.length, self.width, self.detail = op, tuple(args), length, width, detail
         self.depth: int = 1 + max([arg.depth for arg in args], default=0)
         self.requires_grad: bool = trained or (op not in _WITHOUT_GRADIENT and any(arg.requires_grad for arg in args))
+        # The `detail` of each input that the gradient reaches.
+        self.trained: tuple[object, ...] = (detail,) if trained else ()
+        for arg in args if self.requires_grad else ():
+            self.trained = tuple(dict.fromkeys(self.trained + arg.trained)) if self.trained else arg.trained
         self.per_edge: bool = op in ("gather", "column") or (
             not self.is_reduction and any(arg.per_edge for arg in args)
         )

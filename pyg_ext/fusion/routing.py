@@ -120,12 +120,12 @@ def device_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
     return obstacle
 
 
-def capture_obstacle(longest: int) -> str | None:
-    """Why a call is not captured, if so. `longest` is the length of the longest index that it is given."""
+def capture_obstacle(is_large: Callable[[], bool]) -> str | None:
+    """Why a call is not captured, if so. `is_large` measures its graph."""
     if _choice.route in ("messages", "reference"):
         return f"backend('{_choice.route}') is in force"
-    if _choice.route == "auto" and longest < MIN_EDGES:
-        return f"it was given no index of {MIN_EDGES:,} edges, below which stock is quicker"
+    if _choice.route == "auto" and not torch.jit.is_tracing() and not is_large():  # a trace records each size
+        return "it was given no graph that is large enough to gain"
     if internals.is_dynamo_watching():
         return "torch.compile is at work"
     if obstacle := _obstacle_of_the_moment() or _dispatch_obstacle():
@@ -139,11 +139,13 @@ def may_capture() -> bool:
     return not (is_off or _obstacle_of_the_moment() or _dispatch_obstacle())
 
 
+def repays_capture(device: torch.device, num_edges: int, width: int) -> bool:
+    return num_edges >= MIN_EDGES and num_edges * width >= (GPU_MIN_VALUES if is_gpu(device) else MIN_VALUES)
+
+
 def defers(data: Tensor, num_edges: int, width: int) -> bool:
     """Whether a gather or a scatter of this size starts an expression."""
-    least = GPU_MIN_VALUES if is_gpu(data.device) else MIN_VALUES
-    is_large = num_edges >= MIN_EDGES and num_edges * width >= least
-    if not (is_large or _choice.route == "fused") or not is_fused(data):
+    if not (repays_capture(data.device, num_edges, width) or _choice.route == "fused") or not is_fused(data):
         return False
     return width >= WIDE or generates(data.device)  # for the hand-written kernels, narrow values are weights
 

@@ -42,7 +42,7 @@ def test_each_layer_is_listed_with_what_happened():
         "gated (Gated): fused sum of width 16",
         "nested (Gated): fused sum of width 16",
         f"sorts (Sorting): fused sum of width 16; stock: 'sort' at {__file__}:{line} needs a tensor of edges × 16",
-        f"small (Gated): stock: it was given no index of {routing.MIN_EDGES:,} edges, below which stock is quicker",
+        "small (Gated): stock: it was given no graph that is large enough to gain",
         "idle (Gated): stock: it has not been called",
         "late (Gated): stock: `accelerate` has not seen it",
     ]
@@ -107,14 +107,16 @@ HOLDERS = {
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_call_is_captured_if_it_is_given_a_long_index(holder):
-    model = captured(lambda graph: is_capturing())
-    assert model(HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES)))
-    assert not model(HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES - 1)))
+    model, wide = captured(lambda x, graph: is_capturing()), torch.ones(2, routing.MIN_VALUES // routing.MIN_EDGES)
+    assert model(wide, HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES)))
+    assert not model(wide, HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES - 1)))
+    assert not model(wide[:, 1:], HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES)))
 
 
 @pytest.mark.parametrize("how", ["register_buffer", "__setattr__"])
 def test_a_call_is_captured_if_the_module_holds_a_long_index(how):
     model = captured(is_capturing)
+    model.features = torch.nn.Embedding(2, WIDTH)
     assert not model()
     getattr(model, how)("edges", large()[1])
     assert model()
@@ -122,7 +124,7 @@ def test_a_call_is_captured_if_the_module_holds_a_long_index(how):
 
 def test_a_large_model_without_a_graph_is_not_captured():
     model, size = captured(lambda *args: is_capturing()), routing.MIN_EDGES
-    assert not model(torch.zeros(size, 4), torch.zeros(8, size, dtype=torch.int64), "text", torch.tensor(EDGES))
+    assert not model(torch.zeros(size, 512), torch.zeros(8, size, dtype=torch.int64), "text", torch.tensor(EDGES))
 
 
 def test_it_takes_only_modules():

@@ -17,7 +17,7 @@ from pyg_ext.fusion.expression import Value, walk
 from pyg_ext.fusion.operands import Operand
 
 Function = Callable[..., object]
-_METADATA = {
+METADATA = {
     *(getattr(Tensor, name) for name in ("size", "dim", "ndimension", "numel", "nelement", "stride", "__len__")),
     *(getattr(Tensor, name) for name in ("is_floating_point", "is_complex", "is_contiguous", "element_size")),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad")),
@@ -27,6 +27,7 @@ _METADATA = {
     torch.is_floating_point,
     torch.is_complex,
 }
+_LISTS, _CONTAINERS = (tuple, list), (tuple, list, dict)
 _GRADIENT_REQUESTS = (Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward)
 
 
@@ -49,6 +50,12 @@ class Formula(NamedTuple):
     def operands(self) -> list[Operand]:
         parts = [self.results.get(part, part) for part in walk([self.value], self.results)]
         return list(dict.fromkeys(part.detail for part in parts if isinstance(part.detail, Operand)))
+
+    def inputs(self) -> Sequence[Operand]:
+        """All that may get a gradient."""
+        if self.results or self.taps:
+            return [*self.operands(), *self.taps.values()]
+        return cast(Sequence[Operand], self.value.trained)
 
 
 @dataclass(eq=False)
@@ -101,7 +108,7 @@ class Lazy(Tensor):
         cls, func: Function, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if is_metadata(func):
+        if func in METADATA:
             with internals.without_subclasses():
                 return func(*args, **kwargs)
         for lazy in lazy_tensors((args, kwargs)):
@@ -148,20 +155,19 @@ class Bypassed(Tensor):
             return func(*args, **kwargs)
 
 
-def is_metadata(function: Function) -> bool:
-    return function in _METADATA
-
-
-def tensors_in(nested: object) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, (tuple, list, dict)):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from tensors_in(item)
+def tensors_in(nested: object) -> list[Tensor]:
+    found: list[Tensor] = []
+    for item in nested.values() if isinstance(nested, dict) else nested if isinstance(nested, _LISTS) else (nested,):
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS) and item:
+            found += tensors_in(item)
+    return found
 
 
 def lazy_tensors(nested: object) -> Iterator[Lazy]:
-    return (tensor for tensor in tensors_in(nested) if type(tensor) is Lazy)  # type: ignore[misc]
+    """One that has become ordinary by its turn is left out."""
+    return (tensor for tensor in tensors_in(nested) if type(tensor) is Lazy)
 
 
 def materialize(*nested: object, cause: Function | None = None) -> None:
@@ -183,11 +189,7 @@ def defer(make: Callable[[], Tensor], pending: Pending, formula: Formula) -> Ten
     if not formula.value.requires_grad:
         return make()
     with torch.enable_grad():
-        return cast(Tensor, _Defer.apply(make, pending, *[operand.tensor for operand in _inputs(formula)]))
-
-
-def _inputs(formula: Formula) -> list[Operand]:
-    return [*formula.operands(), *formula.taps.values()]
+        return internals.apply(_Defer, make, pending, *[operand.tensor for operand in formula.inputs()])
 
 
 def as_matrix(tensor: Tensor, axis: int) -> Tensor:
@@ -210,7 +212,7 @@ class _Defer(torch.autograd.Function):
             return (None,) * (2 + ctx.count)  # type: ignore[attr-defined]
         if pending.formula is None or pending.like is None:
             raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True")
-        (value, axis, results, taps), inputs = pending.formula, _inputs(pending.formula)
+        (value, axis, results, taps), inputs = pending.formula, pending.formula.inputs()
         with torch.enable_grad():
             call = prepare([value], pending.like, results, taps, recomputes=True)
         saved = [call.operands[at].tensor for at in call.plan.saved_at]

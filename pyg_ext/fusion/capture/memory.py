@@ -1,5 +1,6 @@
 """Watches the memory that expressions have borrowed, and copies it before it is written to."""
 
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -117,5 +118,6 @@ def _version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+@functools.lru_cache(maxsize=1024)
 def _writes(name: str) -> bool:
     return name in _WRITERS or (name.endswith("_") and not name.endswith("__"))

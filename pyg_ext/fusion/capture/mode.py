@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture import elementwise, indexing, linear, norms, shapes  # noqa: F401 (they register rules)
-from pyg_ext.fusion.capture.lazy import Function, Lazy, is_metadata, lazy_tensors, materialize, tensors_in
+from pyg_ext.fusion.capture.lazy import METADATA, Function, Lazy, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Context, Tape, Unfused
 from pyg_ext.fusion.rewrites import WIDE
@@ -23,6 +23,7 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Result = TypeVar("Result")
 
 _KNOWN_TYPES = {Lazy, Tensor, torch.nn.Parameter}
+_GETITEM = Tensor.__getitem__
 _GATHERS = {"__getitem__", "index_select", "gather", "take_along_dim", "embedding"}
 _SCATTERS = {
     name + suffix
@@ -52,8 +53,10 @@ class _Mode(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or is_metadata(func):
+        if func in METADATA or torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if func is _GETITEM and Lazy not in types and not tensors_in(args[1]):  # a view
+            return func(*args)
         tape, lazies = self.tape, list(lazy_tensors((args, kwargs))) if Lazy in types else []
         if lazies and not all(map(tape.extends, lazies)):
             # A checkpoint finds ordinary tensors in their place when it runs again, and must then do the same.
@@ -76,7 +79,7 @@ class _Mode(TorchFunctionMode):
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name in _GATHERS or name in _SCATTERS:
-            self._report_missed(func, list(tensors_in((args, kwargs))), result if name in _GATHERS else None)
+            self._report_missed(func, tensors_in((args, kwargs)), result if name in _GATHERS else None)
         return result
 
     def _records(self, types: Sequence[type]) -> bool:
@@ -84,18 +87,18 @@ class _Mode(TorchFunctionMode):
 
     def _report_missed(self, function: Function, tensors: Sequence[Tensor], gathered: object) -> None:
         """For a gather or scatter that has run as stock, if it was worth fusing."""
-        ids = [x for x in tensors if x.dtype in (torch.int64, torch.int32) and x.dim() and x.layout == torch.strided]
         floats = [x for x in tensors if x.is_floating_point()]
-        if not (ids and floats and _active.tape is self.tape and may_capture()):
+        edges = gathered if isinstance(gathered, Tensor) else floats[-1] if floats else None
+        if edges is None or not floats or edges.dim() < 2:
             return
-        edges = gathered if isinstance(gathered, Tensor) else floats[-1]
-        count = max(ids[0].shape)
+        ids = [x for x in tensors if x.dtype in (torch.int64, torch.int32) and x.dim() and x.layout == torch.strided]
+        count = max(ids[0].shape) if ids else 0
         is_selection = edges is gathered and edges.numel() <= floats[0].numel()
-        if count < 2 or edges.numel() < WIDE * count or is_selection:
+        if count < 2 or edges.numel() < WIDE * count or is_selection or _active.tape is not self.tape:
             return
         if is_gpu(edges.device) and self.tape.log.stops:  # the rule has given a better reason
             return
-        if defers(edges, count, edges.numel() // count):
+        if may_capture() and defers(edges, count, edges.numel() // count):
             if Context.current() != self.tape.context:
                 why = "runs in a checkpoint, an autograd function or an inference mode that began within the call"
             else:
