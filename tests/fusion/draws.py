@@ -274,8 +274,9 @@ def _run(draw, dtype, order):
     found = level = draw(dtype)
     generator = torch.Generator().manual_seed(0)
     for remaining in reversed(range(order)):
+        seeds = [torch.randn(x.shape, generator=generator).to(draw.dtype).to(x) for x in level]
         live = [x for x in level if x.requires_grad]
-        seeds = [torch.randn(x.shape, generator=generator).to(draw.dtype).to(x) for x in live]
+        seeds = [seed for seed, x in zip(seeds, level, strict=True) if x.requires_grad]
         if live:
             level = torch.autograd.grad(live, draw.leaves, seeds, create_graph=remaining > 0, materialize_grads=True)
         else:
