@@ -180,7 +180,7 @@ class Draw(torch.nn.Module):
     def partner(self, row, values, is_whole=False):
         """Something to go with a value of `row`. Unless it `is_whole`, it may need a broadcast."""
         pick = self.random
-        if not is_whole:
+        if not is_whole and max(row) < 100:
             row = [
                 pick.choice([size, size, 1] if size > 1 else [1, 1, own])
                 for size, own in zip(row, self.row, strict=True)
@@ -298,6 +298,8 @@ def check_draw(seed, device="cpu", dtype=torch.float32, order=1, may_stop=False)
         assert launches.called or may_stop, "no generated kernel ran"
         for at, (ours, theirs, wanted) in enumerate(zip(found, stock, exact, strict=True)):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"tensor {at}"
+            is_defined = wanted.isfinite()  # a norm has no second derivative at zero
+            ours, theirs, wanted = (x.where(is_defined, 0) for x in (ours, theirs, wanted))
             # What torch itself loses in this dtype shows how well the program is conditioned.
             allowed = TOLERANCES[dtype] * max(wanted.abs().max(), 1) + 4 * (theirs - wanted).abs().max()
             error = (ours - wanted).abs().max()

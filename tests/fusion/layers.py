@@ -69,6 +69,7 @@ CASES = {
     "AGNNConv": Case(pyg.AGNNConv),
     "APPNP": Case(lambda: pyg.APPNP(2, 0.1), "x edges weight"),
     "APPNP batched": Case(lambda: pyg.APPNP(2, 0.1), "batched edges"),
+    "APPNP sorted": Case(lambda: pyg.APPNP(2, 0.1), "x sorted_EdgeIndex"),
     "APPNP EdgeIndex": Case(lambda: pyg.APPNP(2, 0.1), "x EdgeIndex"),
     "ARMAConv": Case(lambda: pyg.ARMAConv(W, W, num_stacks=2, num_layers=2)),
     "CGConv": Case(lambda: pyg.CGConv(W, dim=3), "x edges attr3"),
@@ -92,6 +93,7 @@ CASES = {
     "GCNConv": Case(lambda: pyg.GCNConv(W, W), "x edges weight"),
     "GENConv": Case(lambda: pyg.GENConv(W, W, learn_t=True, edge_dim=3), "x edges attr3"),
     "GENConv power": Case(lambda: pyg.GENConv(W, W, aggr="powermean", p=1.5, msg_norm=True), "pair across"),
+    "GENConv sorted": Case(lambda: pyg.GENConv(W, W), "x sorted_EdgeIndex", "stops"),  # its softmax goes by `ptr`
     "GENConv 16": Case(lambda: pyg.GENConv(W, W, edge_dim=16), "x edges attr16"),
     "GINConv": Case(lambda: pyg.GINConv(mlp(W), train_eps=True)),
     "GINEConv": Case(lambda: pyg.GINEConv(mlp(W), edge_dim=16), "pair across attr16"),
@@ -117,6 +119,7 @@ CASES = {
     "NNConv": Case(lambda: pyg.NNConv(W, 2, mlp(3, 2 * W)), "x edges attr3", "stops"),
     "PDNConv": Case(lambda: pyg.PDNConv(W, W, 3, 8), "x edges attr3"),
     "PNAConv": Case(pna),
+    "PNAConv sorted": Case(pna, "x sorted_EdgeIndex"),
     "PNAConv towers": Case(lambda: pna(towers=2, edge_dim=3), "x edges attr3"),
     "PNAConv divided": Case(lambda: pna(towers=2, divide_input=True)),
     "PNAConv deep": Case(lambda: pna(pre_layers=2), route="stops"),

@@ -57,7 +57,9 @@ def _hardtanh(input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Valu
 
 
 def _elu(input: Value, alpha: float = 1.0) -> Value:
-    return where(input > 0, input, apply("expm1", where(input > 0, 0, input)) * alpha)
+    """At zero, torch has the first derivative of the left side and the second of the right."""
+    straight = input if alpha == 1 else where(input > 0, input, input * alpha)
+    return where(input < 0, apply("expm1", where(input < 0, input, 0)) * alpha, straight)
 
 
 def _softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:

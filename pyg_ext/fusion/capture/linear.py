@@ -5,6 +5,7 @@ each edge is an elementwise product and a sum.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -173,6 +174,9 @@ def _einsum(tape: Tape, function: Function, equation: str, a: Tensor, b: Tensor)
     is_plain = all(set(each) <= set(given) and len(set(each)) == len(each) for each in (*names, wanted))
     if not (arrow and is_plain and "".join((*names, wanted)).isalpha() and list(map(len, names)) == [a.dim(), b.dim()]):
         raise Unfused
+    sizes = sorted(zip("".join(names), (*a.shape, *b.shape), strict=True))  # a letter's last size is its greatest
+    if math.prod(dict(sizes).values()) > max(a.numel(), b.numel()):
+        raise Unfused
     larger = names[a.numel() < b.numel()]
     step, letters = steps_on(tape), "".join(dict.fromkeys(larger + "".join(names)))
 
@@ -181,8 +185,6 @@ def _einsum(tape: Tape, function: Function, equation: str, a: Tensor, b: Tensor)
         return step(Tensor.__getitem__, ordered, tuple(slice(None) if letter in name else None for letter in letters))
 
     product = step(torch.mul, aligned(a, names[0]), aligned(b, names[1]))
-    if product.numel() > max(a.numel(), b.numel()):
-        raise Unfused
     summed, left = (
         [at for at, letter in enumerate(letters) if letter not in wanted],
         [x for x in letters if x in wanted],
