@@ -55,7 +55,7 @@ class Index:
         """The ids, in the order in which a pass over the rows of `walk` meets the edges."""
         if walk is None or walk.rows.edge is None:
             return self.ids
-        if is_recording_graph(self.ids):  # it runs only at a replay, by when a kept column may be gone
+        if is_recording_graph(self.ids.device):  # it runs only at a replay, by when a kept column may be gone
             return self.ids.index_select(0, walk.rows.edge)
         column = walk._columns.get(weakref.ref(self))
         if column is None:
@@ -84,7 +84,7 @@ def index_of(ids: Tensor, num_rows: int, kernels: Kernels) -> Index | None:
             return index
         key = kernels.fingerprint(copy), copy.size(0), num_rows
         known = _by_contents.get(key)
-        if (found := known and known()) is None:
+        if (found := known() if known else None) is None:
             for dead in [each for each, index in list(_by_contents.items()) if index() is None]:
                 _by_contents.pop(dead, None)
             _by_contents[key] = weakref.ref(found := Index(copy, num_rows, kernels))
@@ -93,9 +93,9 @@ def index_of(ids: Tensor, num_rows: int, kernels: Kernels) -> Index | None:
     return derive(ids, (Index, num_rows), build, kernels)
 
 
-def is_recording_graph(tensor: Tensor) -> bool:
-    """Whether work on `tensor` goes into a CUDA graph, where the host can't wait for it."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def is_recording_graph(device: torch.device) -> bool:
+    """Whether work on `device` goes into a CUDA graph, where the host can't wait for it."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -120,7 +120,7 @@ def repays_sorting(ids: Tensor, num_rows: int, width: int, is_due: bool) -> bool
     So a mini-batch stays with stock, and a graph that comes back is fused after a few calls.
     """
     debt = derive(ids, (_Debt, num_rows), lambda: _Debt(GPU_SORT_VALUES), _Version())
-    if is_recording_graph(ids):
+    if is_recording_graph(ids.device):
         return debt.values <= 0 and not ids.is_inference()  # only the host can tell whether one of those has changed
     debt.values = 0 if is_due else max(debt.values - ids.size(0) * width, 0)
     return debt.values == 0

@@ -1,4 +1,4 @@
-"""Captured code on the CUDA back end. `test_triton` runs the tests that take a `device` in the interpreter too."""
+"""Captured code on the CUDA back end. `test_triton` runs all but the last few tests in the interpreter too."""
 
 import copy
 import itertools
@@ -20,10 +20,15 @@ from pyg_ext.kernels import eager
 from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Output, Place, Program, Step
 from pyg_ext.kernels.selftest import SelfTest
 from tests.fusion.draws import Draw, check_draw
+from tests.kernels.test_cuda_device import no_waiting
 from tests.kernels.test_cuda_kernels import poisoned_memory
 from tests.support import assert_agree, random_edges, with_gradients
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.parametrize("device", ["cuda"], indirect=True),
+    pytest.mark.filterwarnings("ignore:The usage of `scatter", "ignore:Synchronization debug mode"),
+]
 
 NODES, EDGES, WIDTH = 12, 70, 16
 # (heads, channels): within one tile, and in blocks of channels, of heads, and of both
@@ -220,18 +225,26 @@ OTHERS = {
     "GENConv": (lambda: pyg.GENConv(WIDTH, WIDTH, norm=None), _none),
     "maximum": (lambda: Formula(torch.mul, "max"), _weights),
     "weighted, then bent": (lambda: Formula(lambda x, w: (x * w).tanh()), _weights),
+    "dropout": (lambda: Formula(lambda x, w: torch.nn.functional.dropout(x * w)), _weights),
 }
 
+GENERATED = ("APPNP", "TransformerConv", "ResGatedGraphConv", "GENConv", "maximum", "cg", "gate-subclass", "links")
 
-def twins(name, device, dtype=torch.float32, nodes=NODES, edges=EDGES, width=WIDTH):
-    """A stock module, its accelerated copy, and the function that gives either's output and gradients."""
+
+def example(name, device, dtype=torch.float32, nodes=NODES, edges=EDGES, width=WIDTH):
+    """A stock module and its arguments."""
     torch.manual_seed(0)
     build, extras = (SUMS | OTHERS).get(name) or (lambda: LAYERS[name].build(width), LAYERS[name].extras)
-    stock, x = build().to(device, dtype), torch.randn(nodes, width).to(device, dtype).requires_grad_()
-    edge_index = random_edges(nodes, edges).to(device)
-    inputs = x, edge_index, *extras(x, edge_index)
+    x, edge_index = torch.randn(nodes, width).to(device, dtype).requires_grad_(), random_edges(nodes, edges).to(device)
+    return build().to(device, dtype), (x, edge_index, *extras(x, edge_index))
+
+
+def twins(*arguments, **sizes):
+    """A stock module, its accelerated copy, and the function that gives either's output and gradients."""
+    stock, inputs = example(*arguments, **sizes)
 
     def step(module, route="auto"):
+        torch.manual_seed(1)
         with pyg_ext.backend(route):  # which backward must remember
             out = module(*inputs)
         return with_gradients(out, [each for each in (*inputs, *module.parameters()) if each.requires_grad])
@@ -243,7 +256,7 @@ def stops_of(module):
     return [stop for outcome in pyg_ext.report(module) for stop in outcome.stops]
 
 
-@pytest.mark.parametrize("name", ["APPNP", "TransformerConv", "ResGatedGraphConv", "GENConv", "maximum"])
+@pytest.mark.parametrize("name", GENERATED)
 def test_all_is_generated_when_asked(device, name):
     stock, ours, step = twins(name, device)
     with short_pieces(), launches() as names:
@@ -284,10 +297,12 @@ def test_the_rest_runs_as_stock_by_default(device, name):
 
 
 def test_drawn_programs_generate_nothing_by_default(device):
-    for seed in seeds_of(20, device, torch.float32, may_stop=True):
-        with at_any_size(), launches() as names:
+    seen = set()
+    for seed in seeds_of(60, device, torch.float32, may_stop=True):
+        with at_any_size(), mock.patch.object(routing, "WIDE", 1), launches() as names:
             check_draw(seed, device, order=1 + seed % 2, may_stop=True)
-        assert names <= {"_sum", "_edge_gradients"}
+        seen |= names
+    assert {"_sum"} <= seen <= {"_sum", "_edge_gradients"}
 
 
 def test_one_constant_makes_generated_kernels_the_default(device):
@@ -344,6 +359,77 @@ def test_a_new_index_is_sorted_only_once_that_pays(device):
             other = edge_index.clone()
             assert not any(is_fused(other) for _ in range(4))
         assert not is_fused(edge_index.copy_(edge_index.flip(0)))
+
+
+@contextmanager
+def no_waiting_on(device):
+    if device.type == "cuda":
+        with no_waiting():
+            yield
+        return
+    with torch.profiler.profile() as profile:
+        yield
+    assert not {"aten::item", "aten::nonzero", "aten::equal"} & {event.name for event in profile.events()}
+
+
+ROUTES = [("mean", "auto"), ("two factors", "auto"), ("sum-indexing", "auto"), ("TransformerConv", "fused")]
+
+
+def plain_step(name, route, device, **sizes):
+    """Gives the input, and a step that copies nothing from the host."""
+    module, inputs = example(name, device, **sizes)
+    module = pyg_ext.accelerate(module)
+
+    def step():
+        with at_any_size(), pyg_ext.backend(route):
+            out = module(*inputs)
+        return out.detach(), *torch.autograd.grad(out.square().sum(), [x for x in inputs if x.requires_grad])
+
+    return inputs[0], step
+
+
+@pytest.mark.parametrize(("name", "route"), ROUTES)
+def test_a_known_index_never_makes_the_host_wait(device, name, route):
+    _, step = plain_step(name, route, device)
+    step()
+    with launches() as names, no_waiting_on(device):
+        step()
+    assert names
+
+
+@pytest.mark.parametrize(("name", "route"), ROUTES)
+def test_the_same_bits_on_every_run(device, name, route):
+    first, *others = (plain_step(name, route, device, nodes=20_000, edges=200_000)[1]() for _ in range(5))
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize(("name", "route"), ROUTES)
+def test_a_step_can_be_captured_on_another_stream(device, name, route):
+    x, step = plain_step(name, route, device, nodes=20_000, edges=200_000)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with launches() as names, torch.cuda.graph(graph, stream=stream):
+        captured = step()
+    x.detach().normal_()
+    graph.replay()
+    assert names
+    assert_agree(captured, step())
+
+
+@pytest.mark.parametrize("width", [64, 512])
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_family_on_a_large_graph(device, name, width):
+    stock, ours, step = twins(name, device, torch.float64, nodes=3000, edges=40_000, width=width)
+    with (
+        mock.patch.multiple(routing, GPU_MIN_VALUES=0, GPU_GENERATES_BY_DEFAULT=True),
+        mock.patch.object(index, "GPU_SORT_VALUES", 0),
+        launches() as names,
+    ):
+        found = step(ours)
+    assert "over_rows" in names
+    assert_agree(found, step(stock), 1e-8)
 
 
 def test_the_self_test_passes_generated_kernels(device):

@@ -118,7 +118,7 @@ def test_corner(interpreted, test):
         *((programs.test_every_function, dtype) for dtype in (torch.float32, torch.float64)),
         (programs.test_nan_wins_a_maximum_and_stays_in_its_row,),
         *((programs.test_drawn_programs, dtype) for dtype in (torch.float32, torch.float64, torch.float16)),
-        *((programs.test_all_is_generated_when_asked, name) for name in ("TransformerConv", "GENConv", "maximum")),
+        *((programs.test_all_is_generated_when_asked, name) for name in programs.GENERATED),
         *((programs.test_sums_take_the_hand_written_kernels_by_default, name, torch.float32) for name in programs.SUMS),
         (programs.test_sums_take_the_hand_written_kernels_by_default, "mean", torch.float16),
         (programs.test_weights_alone_get_their_gradient_by_default,),
@@ -127,6 +127,7 @@ def test_corner(interpreted, test):
         (programs.test_one_constant_makes_generated_kernels_the_default,),
         *((programs.test_the_default_takes_no_more_memory_than_stock, x) for x in (torch.float32, torch.bfloat16)),
         (programs.test_a_new_index_is_sorted_only_once_that_pays,),
+        *((programs.test_a_known_index_never_makes_the_host_wait, *route) for route in programs.ROUTES),
     ],
     ids=lambda call: "-".join([call[0].__name__.removeprefix("test_"), *map(str, call[1:])]),
 )

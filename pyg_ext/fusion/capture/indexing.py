@@ -15,7 +15,7 @@ from pyg_ext.fusion.columns import by_parts
 from pyg_ext.fusion.expression import Value, constant_of, gather, number, reduce, walk, where
 from pyg_ext.fusion.index import Index, is_recording_graph, repays_sorting
 from pyg_ext.fusion.rewrites import WIDE
-from pyg_ext.fusion.routing import current_route, defers, is_gpu
+from pyg_ext.fusion.routing import current_route, defers, give_way, is_gpu
 
 _REDUCERS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 
@@ -35,7 +35,9 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
     if not (is_due or defers(data, ids.size(0), width)):
         raise Unfused
     if is_gpu(ids.device) and not repays_sorting(ids, num_rows, width, is_due or current_route() == "fused"):
-        tape.log.stops["on a GPU, sorting a new index would cost more than this call gains"] = None
+        stop = "sorting a new index makes the host wait, which a CUDA graph can't and a small call doesn't repay"
+        tape.log.stops[stop] = None
+        give_way(stop)
         raise Unfused
     index = tape.watch.index(ids, num_rows)
     if index is None:  # torch counts a negative one from the end, or says what is wrong
@@ -179,7 +181,7 @@ def _filling(out: Tensor, is_optional: bool) -> float | None:
         return constant_of(out.recording.value)
     if out.requires_grad:
         return None
-    if is_gpu(out.device) and (is_optional or is_recording_graph(out)):  # a look makes the host wait
+    if is_gpu(out.device) and (is_optional or is_recording_graph(out.device)):  # a look makes the host wait
         return None
     least, greatest = torch.aminmax(out)
     return float(least) if least == greatest else None

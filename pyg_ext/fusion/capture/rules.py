@@ -17,6 +17,7 @@ from pyg_ext.fusion.capture.lazy import Function, Lazy, lazy_tensors
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.columns import select
 from pyg_ext.fusion.expression import Value, constant_of, number
+from pyg_ext.fusion.index import is_recording_graph
 from pyg_ext.fusion.rewrites import WIDE
 
 Rule = TypeVar("Rule", bound=Function)
@@ -85,6 +86,10 @@ def value_of(
     if not tensor.requires_grad and 0 in tensor.stride():
         tensor = without_broadcast(tensor)
     if not tensor.is_floating_point() or tensor.device != device:
+        if (tensor.dtype != torch.bool or tensor.device != device) and is_recording_graph(
+            device
+        ):  # the host would wait
+            raise Unfused
         tensor = tensor.to(device, tensor.dtype if tensor.is_floating_point() else _exact_float(tensor))
     if own_axis >= 0 and tensor.size(own_axis) > 1:
         value = tape.watch.borrow(tensor, own_axis, per_edge and tensor.numel() >= WIDE * tensor.size(own_axis))
