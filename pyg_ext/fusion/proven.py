@@ -2,8 +2,6 @@
 
 from pyg_ext.fusion.expression import Value, constant_of, walk
 
-_ON_NODES = ("input", "number", "copy", "detach", "add", "mul", "div")  # a mean takes the last three
-
 
 def is_proven(value: Value) -> bool:
     """Whether the hand-written GPU kernels compute `value` and its gradients, with torch for what is small."""
@@ -11,14 +9,16 @@ def is_proven(value: Value) -> bool:
 
 
 def _is_allowed(value: Value) -> bool:
-    op = value.op
+    op, args = value.op, value.args
     if op == "spread":
-        return value.args[0].width == 1
+        return args[0].width == 1
     if op == "sum":  # or a count. Summing a tensor that exists already would save no memory
-        return value.args[0].per_edge or value.width == 1
-    if not value.per_edge:
-        return op in _ON_NODES or (op in ("lt", "where") and value.width == 1)
+        return args[0].per_edge or value.width == 1
+    if not value.per_edge and value.width == 1 and op in ("add", "mul", "div", "lt", "where"):  # as for a mean
+        return True
+    if op == "add":  # into a tensor, or to another sum; a shared part would be computed twice
+        return not value.per_edge and not any(part.args for part in set(walk(args[:1])) & set(walk(args[1:])))
     if op in ("mul", "div"):
-        scales = value.args if op == "mul" else value.args[1:]
+        scales = args if op == "mul" else args[1:]
         return any(arg.op == "spread" or constant_of(arg) is not None for arg in scales)
-    return op in ("gather", "copy", "detach", "neg")
+    return op in ("input", "number", "gather", "copy", "detach", "neg")

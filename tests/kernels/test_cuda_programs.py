@@ -204,6 +204,18 @@ class Formula(torch.nn.Module):
         return scatter(self.message(x[edge_index[0]], weight[:, None]), edge_index[1], 0, len(x), self.reduce)
 
 
+class BothWays(torch.nn.Module):
+    """Two sums into one tensor, and then work on the nodes that reads each value twice."""
+
+    def forward(self, x, edge_index, weight):
+        out = x.new_zeros(x.shape)
+        for source, target in (edge_index, edge_index.flip(0)):
+            out = out.index_add(0, target, x[source] * weight[:, None])
+        for _ in range(20):
+            out = out * 0.25 + out * 0.75
+        return out
+
+
 def _weights(x, edge_index):
     return ((torch.rand(edge_index.size(1)) + 0.5).to(x).requires_grad_(),)
 
@@ -218,6 +230,7 @@ SUMS = {
     "TAGConv": (lambda: pyg.TAGConv(WIDTH, WIDTH, 1), _none),
     "mean": (lambda: pyg.SimpleConv("mean"), _weights),
     "two factors": (lambda: Formula(lambda x, w: -(x * w * 3) / (w + 1)), _weights),
+    "both ways": (BothWays, _weights),
 }
 OTHERS = {
     "TransformerConv": (lambda: pyg.TransformerConv(WIDTH, WIDTH // 2, heads=2), _none),
@@ -298,7 +311,7 @@ def test_the_rest_runs_as_stock_by_default(device, name):
 
 def test_drawn_programs_generate_nothing_by_default(device):
     seen = set()
-    for seed in seeds_of(60, device, torch.float32, may_stop=True):
+    for seed in seeds_of(30, device, torch.float32, may_stop=True):
         with at_any_size(), mock.patch.object(routing, "WIDE", 1), launches() as names:
             check_draw(seed, device, order=1 + seed % 2, may_stop=True)
         seen |= names

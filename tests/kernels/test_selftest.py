@@ -14,6 +14,7 @@ def run():
     test = SelfTest(cpu, torch.device("cpu"), torch.float32)
     test.check_dropout()
     test.check_graph_kernels()
+    test.check_programs()
 
 
 def test_sound_kernels_pass_and_draw_nothing_from_torchs_generator():
@@ -23,7 +24,7 @@ def test_sound_kernels_pass_and_draw_nothing_from_torchs_generator():
 
 
 @pytest.mark.parametrize("factor", [1.01, torch.nan])
-@pytest.mark.parametrize("name", [*KERNELS.split(), "attention", "attention_backward", "dropout"])
+@pytest.mark.parametrize("name", [*KERNELS.split(), "attention", "attention_backward", "dropout", "run_program"])
 def test_a_broken_kernel_fails(monkeypatch, name, factor):
     sound = getattr(cpu, name)
     monkeypatch.setattr(cpu, name, lambda *a, **k: tree_map_only(torch.Tensor, lambda x: x * factor, sound(*a, **k)))

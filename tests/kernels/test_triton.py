@@ -297,3 +297,23 @@ def test_generated_kernels_compile_without_atomics(compiled, case):
     for ptx in built:
         assert f".target sm_{case[0]}" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx)
+
+
+def compile_layer(capability, name, dtype, route):
+    _, ours, step = programs.twins(name, CPU, dtype)
+    with programs.at_any_size(), compiling_for(capability) as built:
+        step(ours, route)
+    return {kernel.__name__ for kernel, _ in built}
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel"),
+    [
+        ((75, "GENConv", torch.float32, "fused"), "over_rows"),
+        ((80, "two factors", torch.bfloat16, "auto"), "_edge_gradients"),
+        ((90, "TransformerConv", torch.bfloat16, "fused"), "over_rows"),
+    ],
+    ids=str,
+)
+def test_a_captured_layer_compiles(compiled, case, kernel):
+    assert kernel in compiled(compile_layer, *case)

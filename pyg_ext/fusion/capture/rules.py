@@ -86,10 +86,8 @@ def value_of(
     if not tensor.requires_grad and 0 in tensor.stride():
         tensor = without_broadcast(tensor)
     if not tensor.is_floating_point() or tensor.device != device:
-        if (tensor.dtype != torch.bool or tensor.device != device) and is_recording_graph(
-            device
-        ):  # the host would wait
-            raise Unfused
+        if (tensor.dtype != torch.bool or tensor.device != device) and is_recording_graph(device):
+            raise Unfused  # the host would wait
         tensor = tensor.to(device, tensor.dtype if tensor.is_floating_point() else _exact_float(tensor))
     if own_axis >= 0 and tensor.size(own_axis) > 1:
         value = tape.watch.borrow(tensor, own_axis, per_edge and tensor.numel() >= WIDE * tensor.size(own_axis))
