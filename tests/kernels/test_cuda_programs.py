@@ -154,8 +154,6 @@ def test_every_function(device, dtype):
     like, relative = operands.tensors[0].new_empty(0), 1e-5 if dtype == torch.float32 else 1e-13
     results = kernels().run_program(program, operands, like), eager.run_program(program, operands, like)
     for name, found, wanted in zip(DERIVATIVES, *results, strict=True):
-        if name == "pow":  # torch's is infinite for minus infinity, and NaN for every other negative number
-            wanted = wanted.masked_fill(operands.tensors[0] == -torch.inf, torch.nan)
         torch.testing.assert_close(found, wanted, rtol=relative, atol=1e-37, equal_nan=True, msg=f"{name}: {{}}".format)
 
 
@@ -238,6 +236,10 @@ OTHERS = {
     "GENConv": (lambda: pyg.GENConv(WIDTH, WIDTH, norm=None), _none),
     "maximum": (lambda: Formula(torch.mul, "max"), _weights),
     "weighted, then bent": (lambda: Formula(lambda x, w: (x * w).tanh()), _weights),
+    "batch norm": (
+        lambda: Formula(lambda x, w: torch.nn.functional.batch_norm(x * w, None, None, training=True)),
+        _weights,
+    ),
     "dropout": (lambda: Formula(lambda x, w: torch.nn.functional.dropout(x * w)), _weights),
 }
 

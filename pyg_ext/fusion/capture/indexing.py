@@ -62,7 +62,7 @@ def _line_of(index: object, shape: torch.Size, axis: int) -> Tensor:
         raise Unfused
     strides = [stride if at == axis or index.size(at) == 1 else 0 for at, stride in enumerate(index.stride())]
     if tuple(strides) != index.stride():
-        may_wait = not is_gpu(index.device) or (current_route() == "fused" and not is_recording_graph(index))
+        may_wait = not is_gpu(index.device) or (current_route() == "fused" and not is_recording_graph(index.device))
         if not (may_wait and torch.equal(index, index.as_strided(index.shape, strides))):
             raise Unfused
     return index.as_strided((index.size(axis),), (index.stride(axis),))

@@ -106,6 +106,7 @@ def _batch_norm(
         return (x - offset) * (1 / apply("sqrt", total(x * x) / count - offset * offset + eps))
 
     value, count = input.recording.value, input.size(0)
+    tape.check(value * value, input.device)  # before any of it is computed
     mean = averaged(lambda x: x, value)
     centre = input_of(Operand(mean))
     result = tape.wrap(by_parts(standardized, [value, centre]), input.shape, 0, input.dtype, input.device)

@@ -25,7 +25,7 @@ FUNCTIONS = {
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "sqrt": "square_root({0})",
-    "pow": "tl.exp(tl.log({0}) * {1})",
+    "pow": "tl.exp(tl.log(tl.where({0} == float('-inf'), -{0}, {0})) * {1})",
     "exp": "tl.exp({0})",
     "expm1": "expm1({0})",
     "log": "tl.log({0})",
