@@ -10,10 +10,13 @@ from pyg_ext.fusion.functions import DERIVATIVES
 _OPPOSITES = {"spread": "fold_inner", "repeat": "fold_outer", "fold_inner": "spread", "fold_outer": "repeat"}
 
 
-def gradients(seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = ()) -> Mapping[Value, Value]:
+def gradients(
+    seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = (), afresh: bool = False
+) -> Mapping[Value, Value]:
     """The gradient of each input that has one, given pairs of a value and its gradient.
 
-    `kept` holds the second arguments of those taps that take their gradient.
+    `kept` holds the second arguments of those taps that take their gradient. With `afresh`, a maximum or minimum
+    is found again, for a back end whose last bits may differ from those of the one that ran forward.
     """
     found: dict[Value, Value] = {}
     columns: dict[Value, dict[int, Value]] = {}  # of an input, which are joined once all are known
@@ -34,7 +37,10 @@ def gradients(seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = ())
                 parts, at = columns.setdefault(value.args[0], {}), value.columns[0]
                 parts[at] = parts[at] + grad if at in parts else grad
                 continue
-            for arg, part in zip(value.args, _of_arguments(value, grad), strict=True):
+            basis = value
+            if afresh and value.op in ("max", "min"):  # `take` stores the candidates, so all passes see the same
+                basis = value.with_args([take(value.args[0], tuple(range(value.width))), value.args[1]])
+            for arg, part in zip(value.args, _of_arguments(basis, grad), strict=True):
                 if part is not None and arg.requires_grad:
                     add(arg, part)
     for value, parts in columns.items():

@@ -170,10 +170,11 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradient of each input of `plan`, from those of its outputs and what it saved."""
     grads = [grad if value.requires_grad else None for grad, value in zip(grads, plan.outputs, strict=True)]
-    gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept)
     available = [*saved, *[grad.to_dense() for grad in grads if grad is not None]]
+    is_batched = internals.is_transformed() or not all(map(internals.has_memory, available))  # so plain torch runs it
+    gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept, is_batched)
     tensors = [available[at] for at in gradient.reads]
-    if torch.is_grad_enabled() and all(internals.has_memory(x) for x in tensors) and not internals.is_transformed():
+    if torch.is_grad_enabled() and not is_batched:
         flags = tuple([x.requires_grad for x in tensors])
         results = Call(gradient.plan(flags), bindings, [Operand(x) for x in tensors])()
     else:

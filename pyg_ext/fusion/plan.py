@@ -104,20 +104,22 @@ class Plan:
                 slots.pop(at, None)
         return [slots[at] for at in self._results]
 
-    def gradient(self, given: tuple[bool, ...], kept: tuple[int, ...]) -> "Gradient":
+    def gradient(self, given: tuple[bool, ...], kept: tuple[int, ...], afresh: bool = False) -> "Gradient":
         """For gradients of the outputs that are `given`. The taps whose inputs are at `kept` take theirs."""
-        if (given, kept) not in self._gradients:
+        if (key := (given, kept, afresh)) not in self._gradients:
             outputs = [value for value, is_given in zip(self.outputs, given, strict=True) if is_given]
-            self._gradients[given, kept] = Gradient(self, outputs, self.saved, [self.inputs[at] for at in kept])
-        return self._gradients[given, kept]
+            self._gradients[key] = Gradient(self, outputs, self.saved, [self.inputs[at] for at in kept], afresh)
+        return self._gradients[key]
 
 
 class Gradient:
     """Maps what it reads of `known` and of the gradients of `outputs`, to the gradients of the inputs at `targets`."""
 
-    def __init__(self, plan: Plan, outputs: Sequence[Value], known: Sequence[Value], kept: Sequence[Value]) -> None:
+    def __init__(
+        self, plan: Plan, outputs: Sequence[Value], known: Sequence[Value], kept: Sequence[Value], afresh: bool = False
+    ) -> None:
         seeds = [placeholder(("gradient", at), value.length, value.width, False) for at, value in enumerate(outputs)]
-        found = gradients(list(zip(outputs, seeds, strict=True)), kept)
+        found = gradients(list(zip(outputs, seeds, strict=True)), kept, afresh)
         self.targets = [at for at, value in enumerate(plan.inputs) if value in found]
         available = [*known, *seeds]
         inputs = {value: placeholder(at, value.length, value.width, False) for at, value in enumerate(available)}

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional as F
+from torch_geometric.utils import scatter
 
 import pyg_ext
 from pyg_ext.fusion.capture.elementwise import CONDITIONS, FORMULAS
@@ -12,6 +13,7 @@ from pyg_ext.fusion.evaluation import prepare
 from pyg_ext.fusion.expression import apply
 from pyg_ext.fusion.functions import DERIVATIVES
 from pyg_ext.fusion.operands import Operand, input_of
+from tests.support import assert_agree
 
 DTYPES = (torch.float32, torch.float64)
 ORACLES = {
@@ -138,3 +140,19 @@ def test_a_rule_at_its_kinks_and_on_values_that_are_not_finite(name):
         for ours, theirs in zip(*grads, strict=True):
             is_settled = theirs.isfinite() & a.isfinite() & b.isfinite()
             torch.testing.assert_close(ours[is_settled], theirs[is_settled], rtol=1e-12, atol=1e-14)
+
+
+class Extreme(torch.nn.Module):
+    def forward(self, x, edge_index, how):
+        source, target = edge_index
+        return scatter(F.softplus(x[source] * x[target]), target, 0, len(x), how)
+
+
+@pytest.mark.parametrize("how", ["max", "min"])
+def test_a_batch_of_gradients_finds_the_extreme_that_a_kernel_found(how):
+    """Plain torch computes such a batch, and its functions differ from the kernels' in their last bits."""
+    x, edge_index, seeds = torch.randn(50, 16, requires_grad=True), torch.randint(50, (2, 400)), torch.randn(3, 50, 16)
+    with pyg_ext.backend("fused"):
+        found = pyg_ext.accelerate(Extreme())(x, edge_index, how)
+    wanted = Extreme()(x, edge_index, how)
+    assert_agree(*[torch.autograd.grad(y, x, seeds, is_grads_batched=True) for y in (found, wanted)])
