@@ -25,7 +25,7 @@ Route = Literal["auto", "messages", "reference", "fused"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Below either, capturing a call costs more than it saves.
 MIN_EDGES = 4096
-MIN_VALUES = 1 << 19  # edges × width
+MIN_VALUES = 1 << 21  # edges × width
 # A GPU is through that many in the time that our Python takes. This is an estimate, like `index.GPU_SORT_VALUES`.
 GPU_MIN_VALUES = 1 << 25
 GPU_TYPES = {"cuda"}
