@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 import torch
@@ -30,7 +30,7 @@ untracked_view = torch.ops.aten._unsafe_view.default
 
 def apply(function: type[torch.autograd.Function], *args: object) -> Tensor:
     """`function.apply` in half the time, where no `torch.func` transform is under way."""
-    return super(FunctionBase, function).apply(*args)
+    return super(FunctionBase, function).apply(*args)  # type: ignore[misc]
 
 
 def is_exporting() -> bool:
@@ -92,13 +92,13 @@ def only_hooks(hooks: Hooks | None) -> Iterator[None]:
         stack.enter_context(_disable_current_modes())
         while (top := saved_tensors_hooks()) not in (None, hooks):
             torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *top)  # type: ignore[misc]
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *top)  # type: ignore[misc, arg-type]
         yield
 
 
 def has_memory(x: Tensor) -> bool:
     """Subclasses and the batched tensors of `vmap` have none that a kernel could read."""
-    return type(x) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(x)
+    return (type(x) in (Tensor, torch.nn.Parameter) or hasattr(x, "is_plain_memory")) and torch._C._has_storage(x)
 
 
 def has_storage(x: Tensor) -> bool:
@@ -113,7 +113,8 @@ def holds_its_values(x: Tensor) -> bool:
 
 def is_unshared(x: Tensor) -> bool:
     """Whether no view, and nothing in torch, refers to `x` or its memory. The storage's Python object counts as one."""
-    return x._use_count() == 1 and torch._C._storage_Use_Count(x.untyped_storage()._cdata) == 2
+    references: int = x._use_count()  # type: ignore[attr-defined]
+    return references == 1 and torch._C._storage_Use_Count(x.untyped_storage()._cdata) == 2
 
 
 def copy_on_write(x: Tensor) -> Tensor | None:
@@ -129,7 +130,7 @@ def copy_on_write(x: Tensor) -> Tensor | None:
 
 def address_of(x: Tensor) -> int:
     """For reading. `data_ptr` counts as a write, which would end the sharing of `copy_on_write`."""
-    return torch._C._data_address(x) + int(x.storage_offset()) * x.element_size()
+    return torch._C._data_address(x) + int(x.storage_offset()) * x.element_size()  # type: ignore[attr-defined]
 
 
 def num_entries(sparse: Tensor) -> int:
@@ -159,11 +160,4 @@ def unwrapped_index(index: Tensor) -> Tensor:
 # A `with` statement runs Python on its way in and out, where a Ctrl-C would leave the mode behind.
 push_mode, pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 count_modes = torch._C._len_torch_function_stack
-
-
-@contextmanager
-def without_top_mode(kind: type) -> Iterator[None]:
-    """Leaves the innermost `TorchFunctionMode` for a while, if it is a `kind`."""
-    is_ours = isinstance(torch.overrides._get_current_function_mode(), kind)
-    with torch.overrides._pop_mode_temporarily() if is_ours else nullcontext():
-        yield
+top_mode = torch.overrides._get_current_function_mode

@@ -47,7 +47,8 @@ class Captured(Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """Pickle finds a class by its name, which is that of the user's."""
-        maker, arguments, *rest = cast(tuple[Method, tuple[object, ...]], super().__reduce_ex__(2))
+        reduced = cast(tuple[object, ...], super().__reduce_ex__(2))
+        maker, arguments, rest = reduced[0], cast(tuple[object, ...], reduced[1]), reduced[2:]
         return _rebuild, (maker, *[self._uncaptured if each is type(self) else each for each in arguments]), *rest
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -70,7 +71,7 @@ def capture_calls(module: Module) -> None:
     if is_parametrized(module):  # torch made this class for the module, and finds its way back by the first base
         module.__class__ = type(kind.__name__, (_captured_class(kind.__bases__[0]),), dict(vars(kind)))
     else:
-        module.__class__ = _captured_class(kind)
+        module.__class__ = _captured_class(kind)  # type: ignore[arg-type]
 
 
 def latest_call(module: Module) -> LatestCall | None:
@@ -88,7 +89,7 @@ def _captured_class(base: type[Module]) -> type[Module]:
 
 def _rebuild(maker: Callable[..., Module], *arguments: object) -> Module:
     module = maker(*arguments)
-    module.__class__ = _captured_class(type(module))
+    module.__class__ = _captured_class(type(module))  # type: ignore[arg-type]
     return module
 
 
@@ -140,6 +141,7 @@ def _logged(module: Module, method: Method, args: tuple[object, ...], kwargs: di
         latest.log, latest.tape, latest.obstacle = log, weakref.ref(tape), None
     tape.log = log
     result = method(module, *args, **kwargs)
+    tape.hand_back(result)
     del previous
     return result
 

@@ -9,8 +9,7 @@ from types import NoneType, SimpleNamespace
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn import Module, UninitializedBuffer, UninitializedParameter
 from torch_geometric.data.data import BaseData
 from torch_geometric.typing import SparseTensor
 
@@ -21,6 +20,7 @@ _MAX_NESTING = 4
 _MAX_ITEMS = 64  # of one container
 _MAX_INDEX_ROWS = 4  # a matrix of integers with more holds tokens or features
 _INDEX_DTYPES = (torch.int64, torch.int32)
+_UNINITIALIZED = (UninitializedBuffer, UninitializedParameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _BOOKKEEPING = frozenset((OrderedDict, dict, set, bool, int, float, str, NoneType))  # most attributes of a module
 
@@ -59,7 +59,7 @@ def _width(x: Tensor) -> int:
 
 
 def _weight_width(parameter: Tensor) -> int:
-    return 1 if isinstance(parameter, UninitializedTensorMixin) else max(parameter.shape, default=1)
+    return 1 if isinstance(parameter, _UNINITIALIZED) else max(parameter.shape, default=1)
 
 
 def _length(x: Tensor, counts_rows: bool) -> int:
@@ -75,9 +75,9 @@ def _length(x: Tensor, counts_rows: bool) -> int:
 def _contents_of(kind: type) -> Callable[..., Iterable[object]] | None:
     """How to look into an object of this type, if it can hold an index."""
     if issubclass(kind, (Tensor, tuple, list)):
-        return None if issubclass(kind, UninitializedTensorMixin) else iter
+        return None if issubclass(kind, _UNINITIALIZED) else iter
     if issubclass(kind, BaseData):
-        return lambda data: [value for store in data.stores for value in store._mapping.values()]
+        return lambda data: [value for store in data.stores for value in store.values()]
     if issubclass(kind, Mapping):
         return lambda mapping: mapping.values()
     if issubclass(kind, SparseTensor):

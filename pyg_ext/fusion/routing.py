@@ -23,7 +23,8 @@ from pyg_ext.kernels.program import Operands, Program
 
 Route = Literal["auto", "messages", "reference", "fused"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# Below either, capturing a call costs more than it saves.
+# Below either, capturing a call costs more than it saves on some layers, most of all without gradients and with a new
+# index. Narrow values count twice, since torch is slow on short rows.
 MIN_EDGES = 4096
 MIN_VALUES = 1 << 21  # edges × width
 # A GPU is through that many in the time that our Python takes. This is an estimate, like `index.GPU_SORT_VALUES`.
@@ -140,7 +141,9 @@ def may_capture() -> bool:
 
 
 def repays_capture(device: torch.device, num_edges: int, width: int) -> bool:
-    return num_edges >= MIN_EDGES and num_edges * width >= (GPU_MIN_VALUES if is_gpu(device) else MIN_VALUES)
+    if is_gpu(device):
+        return num_edges >= MIN_EDGES and num_edges * width >= GPU_MIN_VALUES
+    return num_edges >= MIN_EDGES and num_edges * (width if width >= WIDE else min(2 * width, WIDE)) >= MIN_VALUES
 
 
 def defers(data: Tensor, num_edges: int, width: int) -> bool:

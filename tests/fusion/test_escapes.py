@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from tests.dropin.programs import EDGES, WIDTH, any_size, captured, compare, inputs, total  # noqa: F401
+import pyg_ext
+from tests.dropin.programs import EDGES, NODES, WIDTH, any_size, captured, compare, inputs, stops, total  # noqa: F401
 from tests.support import assert_agree
 
 
@@ -172,6 +173,30 @@ def test_a_gradient_that_is_taken_within_the_call():
         return torch.autograd.grad(energy, [gathered, x], create_graph=True)
 
     compare(function)
+
+
+def test_the_gradient_of_what_an_earlier_layer_gathered_or_returned():
+    first, found = captured(lambda x, src, dst: total(x[src], dst).view(NODES, 2, -1)), []
+
+    def function(x, e, src, dst):
+        gathered = x[src]
+        hidden = first(total(gathered, dst)[src][:NODES], src, dst)
+        return total(hidden.tanh().flatten(1)[src], dst), gathered, hidden
+
+    for backend in ("auto", "messages"):
+        with pyg_ext.backend(backend):
+            out, *kept = captured(function)(*inputs())
+        found.append(torch.autograd.grad(out.sum(), kept))
+    assert_agree(*found, tolerance=1e-3)
+
+
+def test_a_tensor_that_was_bypassed_can_be_gathered():
+    def function(x, e, src, dst):
+        hidden = total(x[src], dst).view(NODES, 2, -1)
+        doubled = hidden * 2
+        return total((hidden[src] * hidden[dst]).flatten(1), dst), doubled
+
+    assert not stops(compare(function))
 
 
 WEIGHT = torch.linspace(-1, 1, WIDTH * WIDTH).view(WIDTH, WIDTH)

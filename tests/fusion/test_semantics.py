@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import pyg_ext
 from pyg_ext.fusion.capture.mode import is_capturing
 from pyg_ext.fusion.capture.tape import Tape
 from pyg_ext.kernels.cpu import programs
@@ -184,7 +185,7 @@ def test_no_ctrl_c_is_lost_or_leaves_capture_on(monkeypatch):
         for _ in range(3):
             gathered = x[src]
             x = total((gathered + e).tanh(), dst)
-        return x
+        return pyg_ext.ops.dropout(x.repeat(8, 1), 0.5) * 0 + x.repeat(8, 1)
 
     model, given, lost = captured(function), inputs(), []
     expected = with_gradients(model(*given), given[:2])

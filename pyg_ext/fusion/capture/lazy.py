@@ -134,7 +134,7 @@ class Bypassed(Tensor):
     The gradients of everything else are right, and whatever is made from it is an ordinary tensor.
     """
 
-    becomes_plain = True
+    becomes_plain = is_plain_memory = True
 
     @classmethod
     def __torch_function__(  # type: ignore[override]

@@ -2,8 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import TypeVar
 
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture import elementwise, indexing, linear, norms, shapes  # noqa: F401 (they register rules)
-from pyg_ext.fusion.capture.lazy import METADATA, Function, Lazy, lazy_tensors, materialize, tensors_in
+from pyg_ext.fusion.capture.lazy import METADATA, Bypassed, Function, Lazy, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Context, Tape, Unfused
 from pyg_ext.fusion.rewrites import WIDE
@@ -22,8 +22,8 @@ from pyg_ext.fusion.routing import defers, is_gpu, may_capture
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Result = TypeVar("Result")
 
-_KNOWN_TYPES = {Lazy, Tensor, torch.nn.Parameter}
-_GETITEM = Tensor.__getitem__
+_KNOWN_TYPES = {Lazy, Bypassed, Tensor, torch.nn.Parameter}
+_GETITEM: Function = Tensor.__getitem__
 _GATHERS = {"__getitem__", "index_select", "gather", "take_along_dim", "embedding"}
 _SCATTERS = {
     name + suffix
@@ -65,7 +65,7 @@ class _Mode(TorchFunctionMode):
         if func in (RULES if lazies else STARTERS) and self._records(types):
             try:
                 with internals.without_subclasses():
-                    used = {lazy.recording: lazy.recording.value for lazy in lazies if lazy.requires_grad}
+                    used = [(lazy, lazy.recording) for lazy in lazies if lazy.recording.value.requires_grad]
                     result = RULES[func](tape, func, *args, **kwargs)
                     if used:
                         tape.note_bypassed(used, result)
@@ -147,16 +147,23 @@ def capture(project: Linear, work: Callable[[Tape], Result]) -> Result:
         raise
 
 
-@contextmanager
-def paused(*nested: object) -> Iterator[None]:
+def paused(*nested: object) -> AbstractContextManager[None]:
     """For our own operations, which write to none of their arguments, and which the mode would only slow down."""
     materialize(nested)
-    outer, _active.tape = _active.tape, None
-    try:
-        with internals.without_top_mode(_Mode):
-            yield
-    finally:
-        _active.tape = outer
+    return _Pause()
+
+
+class _Pause:
+    """A generator that a Ctrl-C had left waiting would turn capture on again whenever it was freed."""
+
+    def __enter__(self) -> None:
+        self.tape, _active.tape = _active.tape, None
+        self.mode = internals.pop_mode() if isinstance(internals.top_mode(), _Mode) else None
+
+    def __exit__(self, *error: object) -> None:
+        _active.tape = self.tape
+        if self.mode is not None:
+            internals.push_mode(self.mode)
 
 
 @functools.cache
@@ -167,7 +174,7 @@ def _guard_native_calls() -> None:
     def apply(cls: type, *args: object, **kwargs: object) -> object:
         if not cls.__module__.startswith("pyg_ext."):
             _hand_over(cls, (args, kwargs))
-        return super(base, cls).apply(*args, **kwargs)  # type: ignore[arg-type]
+        return super(base, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
     def guarded(run: Function) -> Function:
         def call(script: Function, /, *args: object, **kwargs: object) -> object:
@@ -177,7 +184,7 @@ def _guard_native_calls() -> None:
         return call
 
     internals.watch_dynamo(_around_compiled_call)
-    base.apply = classmethod(apply)  # type: ignore[assignment]
+    base.apply = classmethod(apply)  # type: ignore[attr-defined]
     for kind in internals.SCRIPTS:
         kind.__call__ = guarded(kind.__call__)  # type: ignore[method-assign, assignment]
 

@@ -28,7 +28,9 @@ from pyg_ext.fusion.capture.lazy import (
     Recording,
     defer,
     lazy_tensors,
+    materialize,
     new_lazy,
+    tensors_in,
 )
 from pyg_ext.fusion.capture.memory import Watch
 from pyg_ext.fusion.columns import select
@@ -188,15 +190,24 @@ class Tape:
         base.recording.views.append(weakref.ref(view))
         return view
 
-    def note_bypassed(self, used: Mapping[Recording, Value], result: object) -> None:
+    def note_bypassed(self, arguments: Sequence[tuple[Lazy, Recording]], result: object) -> None:
         """Marks the arguments of a rule whose values are no part of its result, and the tensors that they came from."""
-        made = [lazy.recording.value for lazy in lazy_tensors(result) if lazy.recording.value.requires_grad]
-        reached = walk(made, set(used.values())) if made else []
-        for recording, value in used.items():
-            if made and recording.base is not None:
-                recording.is_bypassed = True  # a view has no tap
-            if made and value not in reached:
-                self._mark_bypassed(value)
+        results = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+        made = [lazy.recording for lazy in lazy_tensors(results)]
+        used = [old for lazy, old in arguments if results and type(lazy) is Lazy and old not in made]
+        reached = walk([new.value for new in made], {old.value for old in used})
+        for old in used:
+            if old.base is not None or old.value.op == "join":  # these have no tap that stays whole
+                old.is_bypassed = True
+            if made and old.value not in reached:
+                self._mark_bypassed(old.value)
+
+    def hand_back(self, result: object) -> None:
+        """A layer's result is often kept for its gradient, so no rule may bypass it."""
+        for lazy in lazy_tensors(result):
+            value = lazy.recording.value
+            if value.requires_grad and not value.per_edge and (lazy.recording.base is not None or value.op == "join"):
+                materialize(lazy)
 
     def before_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         for lazy in lazy_tensors((args, kwargs)):
