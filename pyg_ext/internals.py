@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 Hooks = tuple[Callable[..., object], Callable[..., object]]
 
-# The base class whose `apply` every autograd function reaches, even through a name that was bound long ago.
+# The base class whose `apply` every autograd function reaches before torch 2.14, even through a name bound long ago.
 FunctionBase = torch.autograd.function._SingleLevelFunction
 # Operators of `torch.ops`, whose names don't tell whether they write.
 BUILTINS = torch._C._VariableFunctions  # PyG replaces `torch.index_select`, and a mode sees the original
@@ -68,6 +68,10 @@ def has_dispatch_mode() -> bool:
 def is_forward_grad_enabled() -> bool:
     """It is off in the `forward` of an autograd function, which nothing else tells."""
     return torch._C._is_fwd_grad_enabled()
+
+
+def is_within_function() -> bool:
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_any_autocast_enabled() -> bool:

@@ -179,6 +179,16 @@ def test_a_checkpoint_within_the_model(kind, part):
     assert_agree(*found, tolerance=1e-3)
 
 
+def test_a_checkpointed_layer_with_views_stays_fused():
+    found, models = [], twins(lambda: pyg.DeepGCNLayer(pyg.GENConv(WIDTH, WIDTH, norm=None), ckpt_grad=True))
+    for model in models:
+        x, edge_index = sample()
+        model(x, edge_index).sum().backward()
+        found.append([x.grad, *(each.grad for each in model.parameters())])
+    assert_agree(*found, tolerance=1e-3)
+    assert_fused(models[0])
+
+
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_a_checkpoint_of_the_model(kind):
     found, models = [], twins()

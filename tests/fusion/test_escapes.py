@@ -51,7 +51,20 @@ def unseen(x):
         return x * x
 
 
+class Second(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, first, second: second.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, None))
+
+
+def unguarded(function):
+    """From torch 2.14 on, every autograd function starts like this."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 USES = {
+    "unguarded function": unguarded(Square),
+    "unguarded function that returns its input": unguarded(Reverse),
+    "unguarded function that reads nothing": lambda x: unguarded(Second)(x, torch.ones(x.shape)),
     "function": Square.apply,
     "function that returns its input": Reverse.apply,
     "script": scripted_square,
@@ -93,6 +106,13 @@ def test_a_gathered_tensor_may_go_anywhere(use, keeps):
         compare(lambda x, e, src, dst: kept.append(x[src]) or total(USES[use](kept[-1]), dst), fuses=False)
         assert_agree(*kept)
     compare(function, fuses=False)
+
+
+def test_a_source_may_be_edited_after_an_unguarded_function():
+    def function(x, e, src, dst):
+        return unguarded(Second)((x[src] + e).tanh(), torch.ones(EDGES, WIDTH))
+
+    compare(function, after=lambda x, e, *_: (x.data.zero_(), e.data.zero_()), fuses=False)
 
 
 def test_an_extension_that_reads_memory_gets_an_error_that_says_what_to_do():

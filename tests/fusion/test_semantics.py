@@ -189,6 +189,7 @@ def test_no_ctrl_c_is_lost_or_leaves_capture_on(monkeypatch):
 
     model, given, lost = captured(function), inputs(), []
     expected = with_gradients(model(*given), given[:2])
+    gc.collect()  # what other tests left has finalizers of its own
     monkeypatch.setattr(sys, "unraisablehook", lost.append)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:

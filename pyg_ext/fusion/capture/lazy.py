@@ -32,6 +32,8 @@ _GRADIENT_REQUESTS = (Tensor.retain_grad, Tensor.register_hook, torch.autograd.g
 
 
 class Owner(Protocol):
+    pendings: list["weakref.ref[Pending]"]
+
     def materialize(self, tensors: Sequence["Lazy"], cause: Function | None = None) -> None: ...
 
     def compute(self, lazy: "Lazy") -> Tensor: ...
@@ -60,14 +62,13 @@ class Formula(NamedTuple):
 
 @dataclass(eq=False)
 class Pending:
-    """What a node in autograd knows. It holds the formula only once a gradient may come that way."""
+    """What a node in autograd knows. It lives as long as that node does."""
 
     formula: Formula | None = None
-    like: Tensor | None = None
 
-    def keep(self, formula: Formula, like: Tensor) -> None:
-        self.formula, self.like = formula, like
-        for operand in formula.operands():
+    def keep(self) -> None:
+        """Backward may come after the call, when nobody watches what the formula reads."""
+        for operand in self.formula.operands() if self.formula else ():
             operand.own()
 
 
@@ -87,7 +88,6 @@ class Recording:
     owner: Owner
     value: Value
     axis: int
-    pending: Pending = field(default_factory=Pending)
     data: Tensor | None = None  # what native code has been given, which it may have written to
     anchor: Anchor | None = None
     is_bypassed: bool = False  # whether some gradient goes around this tensor
@@ -179,7 +179,10 @@ def materialize(*nested: object, cause: Function | None = None) -> None:
 def new_lazy(recording: Recording, like: Tensor, dtype: torch.dtype, device: torch.device) -> Lazy:
     """It has the sizes and strides of `like`."""
     make = functools.partial(internals.without_memory, Lazy, like, dtype, device)
-    lazy = cast(Lazy, defer(make, recording.pending, Formula(recording.value, recording.axis, {}, {})))
+    formula = Formula(recording.value, recording.axis, {}, {})
+    pending = Pending(formula)
+    recording.owner.pendings.append(weakref.ref(pending))
+    lazy = cast(Lazy, defer(make, pending, formula))
     lazy.recording = recording
     return lazy
 
@@ -210,11 +213,11 @@ class _Defer(torch.autograd.Function):
         pending: Pending = ctx.pending  # type: ignore[attr-defined]
         if grad is None:
             return (None,) * (2 + ctx.count)  # type: ignore[attr-defined]
-        if pending.formula is None or pending.like is None:
+        if pending.formula is None:
             raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True")
         (value, axis, results, taps), inputs = pending.formula, pending.formula.inputs()
         with torch.enable_grad():
-            call = prepare([value], pending.like, results, taps, recomputes=True)
+            call = prepare([value], grad.new_empty(0), results, taps, recomputes=True)
         saved = [call.operands[at].tensor for at in call.plan.saved_at]
         grads = backward(call.plan, call.bindings, saved, [as_matrix(grad, axis)], kept_among(call.taps))
         found = dict(zip(call.operands, grads, strict=True))

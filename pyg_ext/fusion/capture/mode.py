@@ -55,6 +55,9 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in METADATA or torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if _active.tape is not self.tape:  # an inner capture is at work, and this one only guards its memory
+            self.tape.watch.before(func, args, kwargs)
+            return func(*args, **kwargs)
         if func is _GETITEM and Lazy not in types and not tensors_in(args[1]):  # a view
             return func(*args)
         tape, lazies = self.tape, list(lazy_tensors((args, kwargs))) if Lazy in types else []
@@ -94,7 +97,7 @@ class _Mode(TorchFunctionMode):
         ids = [x for x in tensors if x.dtype in (torch.int64, torch.int32) and x.dim() and x.layout == torch.strided]
         count = max(ids[0].shape) if ids else 0
         is_selection = edges is gathered and edges.numel() <= floats[0].numel()
-        if count < 2 or edges.numel() < WIDE * count or is_selection or _active.tape is not self.tape:
+        if count < 2 or edges.numel() < WIDE * count or is_selection:
             return
         if is_gpu(edges.device) and self.tape.log.stops:  # the rule has given a better reason
             return

@@ -137,6 +137,8 @@ class Tape:
         self.edge_counts: set[int] = set()  # of the gathers so far
         self._holders: dict[Value, weakref.ref[Lazy]] = {}  # in order of age; views have none
         self._results = _Results()
+        # Each dies with its lazy tensor, unless code that we could not see has tied a result to that.
+        self.pendings: list[weakref.ref[Pending]] = []
 
     def extends(self, lazy: Lazy) -> bool:
         """Whether the expression of `lazy` is this tape's, and still says what the tensor holds."""
@@ -211,6 +213,8 @@ class Tape:
 
     def before_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         for lazy in lazy_tensors((args, kwargs)):
+            if self.context.is_outside_function and internals.is_within_function():
+                self._note_unseen_use(lazy)  # an autograd function may have taken it as it was
             lazy.recording.owner.materialize([lazy], function)
         self.watch.before(function, args, kwargs)
 
@@ -219,6 +223,14 @@ class Tape:
         for value in list(self._holders):
             if (lazy := self._holder_of(value)) is not None:
                 self.materialize([lazy], cause)
+        self._keep_pendings()
+
+    @_as_recorded
+    def _keep_pendings(self) -> None:
+        references, self.pendings = self.pendings, []
+        for reference in references:
+            if (pending := reference()) is not None:
+                pending.keep()
 
     @_as_recorded
     def materialize(self, tensors: Sequence[Lazy], cause: Function | None = None) -> None:
@@ -252,10 +264,7 @@ class Tape:
         recording = lazy.recording
         if recording.data is not None:
             return recording.data
-        if recording.value.requires_grad and recording.pending.formula is None:
-            recording.pending.keep(Formula(recording.value, recording.axis, {}, {}), _like(lazy))
-            recording.is_bypassed = True
-            self._mark_bypassed(recording.value)
+        self._note_unseen_use(lazy)
         if recording.base is not None:
             return recording.replay(self.compute(recording.base))
         recording.data = self._data_of(lazy)
@@ -271,7 +280,8 @@ class Tape:
         if recording.data is not None:
             self._settle(root, Attach.apply(root, recording.data, _unchanged))
         elif anchor is not None:  # gradients are on their way to it already
-            anchor.pending.keep(anchor.formula, _like(root))
+            anchor.pending.formula = anchor.formula
+            anchor.pending.keep()
             anchor.tap.is_kept, anchor.tensor.data = True, self._data_of(root)
             self._settle(root, anchor.tensor)
         elif filling is not None:
@@ -310,6 +320,10 @@ class Tape:
     def _held_under(self, values: Sequence[Value]) -> list[Lazy]:
         parts = (part for part in walk(values, self._results) if part in self._holders and part not in values)
         return [lazy for lazy in map(self._holder_of, parts) if lazy is not None]
+
+    def _note_unseen_use(self, lazy: Lazy) -> None:
+        lazy.recording.is_bypassed = True
+        self._mark_bypassed(lazy.recording.value)
 
     def _mark_bypassed(self, value: Value) -> None:
         for part in walk([value], self._results):
