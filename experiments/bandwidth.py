@@ -12,6 +12,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -26,7 +27,10 @@ from pyg_ext.kernels import cpu
 from pyg_ext.kernels.cpu.gathering import gather_rows
 from pyg_ext.kernels.cpu.numbering import renumber_
 from pyg_ext.kernels.cpu.sampling import draw_edges
-from pyg_ext.kernels.interface import Activate, Activation, Dropout, Form, Message, Norm, Score
+from pyg_ext.kernels.interface import Activate, Activation, Dropout, Norm, Score
+from pyg_ext.ops.aggregation import extremes, sum_messages
+from pyg_ext.ops.attention import softmax_and_sum
+from pyg_ext.ops.structures import Edges
 from pyg_ext.training.runs import environment
 
 CALLS = 15
@@ -43,34 +47,30 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     sources, targets = edge_index
     graph = cpu.build_graph(sources, targets, nodes, nodes, None)
     rows = graph.by_target
-    walk, x, grad = (rows.ptr, rows.neighbor), *torch.randn(2, nodes, 128)
+    walk, x = (rows.ptr, rows.neighbor), torch.randn(nodes, 128)
     yield Kernel("Hash of the indices", lambda: cpu.fingerprint(edge_index), edge_index)
     yield Kernel("Both CSRs", lambda: cpu.build_graph(sources, targets, nodes, nodes, None), edge_index)
 
-    yield Kernel("Sum, width 128", lambda: cpu.aggregate(rows, Message(x)), (walk, x), (x,))
-    yield Kernel(
-        "Gradients of edge weights", lambda: cpu.edge_gradients(graph, Message(x), grad), (rows, x, grad), (x,)
-    )
-    yield Kernel("Maximum, width 128", lambda: cpu.extremes(rows, x, 1, True)[1], (walk, x), (x,))
-    ties = cpu.extremes(rows, x, 1, True)[1]
-    assert ties is not None
-    read = walk, x, ties, grad
-    yield Kernel("Its backward", lambda: cpu.extremes_backward(graph, x, ties, grad), read, (ties[:, 0], grad))
+    every_edge = Edges(edge_index, nodes, nodes)
+    every_edge.graph(cpu)
+    yield from generated("Sum, width 128", partial(sum_messages, every_edge), walk, [x], [x])
+    yield from generated("Maximum, width 128", partial(extremes, every_edge, sign=1), walk, [x], [x])
 
-    value, target, arriving = torch.randn(3, nodes, 8, 8)
-    vectors, scores = tuple(torch.randn(2, 8, 8)), tuple(torch.randn(2, nodes, 8))
-    yield Kernel("Node scores, 8 × 8", lambda: cpu.node_scores(value, vectors), value)
-    into = target.clone()
-    yield Kernel("Its backward", lambda: cpu.node_scores_backward(value, vectors, scores, into), (value, scores, into))
-    gat, gatv2 = Score(Form.ADDITIVE, 0.2, *scores), Score(Form.GATV2, 0.2, None, target, None, vectors[0])
-    yield from attention("GAT, 8 × 8", graph, gat, value, arriving, (value, scores[0]))
-    yield from attention("GATv2, 8 × 8", graph, gatv2, value, arriving, (value,))
+    def attend(value: Tensor, *score: Tensor | None) -> Tensor:
+        return softmax_and_sum(every_edge, Score(0.2, *score), value)[0]
+
+    def gatv2(value: Tensor, target: Tensor, vector: Tensor) -> Tensor:
+        return attend(value, None, target, None, vector)
+
+    value, target, scores = *torch.randn(2, nodes, 8, 8), torch.randn(2, nodes, 8)
+    yield from generated("GAT, 8 × 8", attend, walk, [value, *scores], [value, scores[0]])
+    yield from generated("GATv2, 8 × 8", gatv2, walk, [value, target, torch.randn(8, 8)], [value])
 
     edges = len(sources)
     segments = Csr(rows.ptr, None, None, edges)
     query, (key, elements) = torch.randn(nodes, 2, 32), torch.randn(2, edges, 32)
     sequences = Graph(segments, None, edges)
-    dot = Score(Form.DOT, 0.2, key, query)
+    dot = Score(0.2, key, query)
     yield from attention("Pointer attention over the edges, 2 × 32", sequences, dot, elements, -query, ())
     yield Kernel("Pointer scores", lambda: cpu.segment_dots(segments, query, key), (segments, query, key))
     dots = torch.randn(edges, 2)
@@ -90,6 +90,20 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     found = drawn.neighbor
     yield Kernel("Renumber them", lambda: (renumber_(found.clone(), everyone[:1024], nodes), found), found)
     yield Kernel("Gather rows, width 128", lambda: gather_rows(x, everyone), (x, everyone))
+
+
+def generated(
+    name: str, operation: Callable[..., Tensor], walk: object, inputs: list[Tensor], gathered: list[Tensor]
+) -> Iterator[Kernel]:
+    """All the passes of a plan, and then those of its gradients."""
+    yield Kernel(name, lambda: operation(*inputs), (walk, inputs), tuple(gathered))
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        output = operation(*leaves)
+    grad = torch.randn_like(output)
+    yield Kernel(
+        "Its backward", lambda: torch.autograd.grad(output, leaves, grad, retain_graph=True), (walk, grad), (grad,)
+    )
 
 
 def attention(

@@ -165,3 +165,8 @@ def unwrapped_index(index: Tensor) -> Tensor:
 push_mode, pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 count_modes = torch._C._len_torch_function_stack
 top_mode = torch.overrides._get_current_function_mode
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., tuple[Tensor, ...]]:
+    """`function.apply` without the Python around it, which only `torch.func` needs and a small call feels."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)

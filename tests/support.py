@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 # Each shape compiles kernels, so tests draw from these lists. Graphs are free.
 WIDTHS = (1, 7, 16, 47, 150)
 HEAD_SHAPES = ((1, 7), (3, 5), (8, 8), (3, 50), (1, 150))  # (heads, channels)
+FORMS = ("additive", "gatv2", "dot")  # of attention's score
 SMALL_SHAPE = (3, 5)  # for float64, and wherever the shape is not the point
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.rewrites import WIDE
 from pyg_ext.fusion.routing import is_gpu
 from pyg_ext.fusion.stages import Density
 from pyg_ext.graph import Csr, derive
@@ -32,9 +33,7 @@ class Index:
 
     @property
     def density(self) -> Density:
-        if not self.kernels.scatters(self.length, self.num_rows):
-            return Density.SPARSE
-        return Density.TABLE if self.num_rows <= _MAX_TABLE_ROWS else Density.DENSE
+        return density_of(self.length, self.num_rows, self.kernels)
 
     @functools.cached_property
     def rows(self) -> Csr:
@@ -68,6 +67,14 @@ class Index:
             ]:
                 walk._columns.pop(key, None)
         return column
+
+
+def density_of(num_edges: int, num_rows: int, kernels: Kernels) -> Density:
+    if not kernels.scatters(num_edges * WIDE, num_rows):
+        return Density.SPARSE
+    if not kernels.scatters(num_edges, num_rows):
+        return Density.NARROW
+    return Density.TABLE if num_rows <= _MAX_TABLE_ROWS else Density.DENSE
 
 
 def index_of(ids: Tensor, num_rows: int, kernels: Kernels) -> Index | None:

@@ -4,19 +4,35 @@ Plans hold no tensors, indices or lengths. They are made once for each structure
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from pyg_ext.fusion.derivatives import gradients
+from pyg_ext.fusion.epilogues import with_epilogue
 from pyg_ext.fusion.expression import Value, walk
-from pyg_ext.fusion.index import Index
 from pyg_ext.fusion.rewrites import normalize_last, simplify
 from pyg_ext.fusion.stages import Layout, Stage, plan_stages
+from pyg_ext.graph import Csr
+from pyg_ext.kernels import eager
+from pyg_ext.kernels.interface import Kernels
 from pyg_ext.kernels.program import Operands, Program
 
 Runner = Callable[[Program, Operands, Tensor], list[Tensor]]
+
+
+class Order(Protocol):
+    """An index, as a plan runs on it."""
+
+    @property
+    def rows(self) -> Csr: ...
+
+    @property
+    def kernels(self) -> Kernels: ...
+
+    def in_order_of(self, walk: "Order | None") -> Tensor:
+        """Its ids, in the order in which a pass over the rows of `walk` meets the edges."""
 
 
 class Bindings(NamedTuple):
@@ -24,7 +40,7 @@ class Bindings(NamedTuple):
 
     lengths: Sequence[int]
     numbers: Sequence[float]
-    indices: Sequence[Index]
+    indices: Sequence[Order]
     like: Tensor  # empty, with the device and the dtype that the work is done in
     generated: bool  # whether its kernels are. Backward can't ask: it runs later, and for a GPU on another thread
 
@@ -34,6 +50,7 @@ class _Launch(NamedTuple):
     reads: list[int]
     writes: list[int]
     frees: list[int]
+    parts: tuple["_Launch", ...] = ()  # of a stage with an epilogue, for where rows are not finished in one go
 
 
 def placeholder(position: object, length: int, width: int, trained: bool) -> Value:
@@ -69,39 +86,37 @@ class Plan:
 
         results = [*(copies[at] if is_taken(at) else root for at, root in enumerate(roots)), *self.hidden]
         stages = [] if recomputes else plan_stages(Layout(results))
-        slots = {
-            value: at for at, value in enumerate([*inputs, *(value for stage in stages for value in stage.writes)])
-        }
-        last_reads = {value: stage for stage in stages for value in stage.reads if value not in results}
-        self._launches = [
-            _Launch(
-                stage,
-                [slots[value] for value in stage.reads],
-                [slots[value] for value in stage.writes],
-                [slots[value] for value in stage.reads if last_reads.get(value) is stage],
+        self._slots = {value: at for at, value in enumerate(inputs)}
+        self._launches = self._schedule(stages, results)
+        read = {*results, *(value for stage in stages for value in stage.reads)}
+        self.read = [at for at, value in enumerate(inputs) if value in read]
+        self.unread = [at for at, value in enumerate(inputs) if value not in self.saved]  # by backward
+        self._results = [] if recomputes else [self._slots[value] for value in results]
+
+    def _schedule(self, stages: Sequence[Stage], results: Sequence[Value]) -> list[_Launch]:
+        def launch(stage: Stage, later: Sequence[Stage]) -> _Launch:
+            needed = {*results, *(value for each in later for value in each.reads)}
+            reads, writes = (
+                [slots.setdefault(value, len(slots)) for value in part] for part in (stage.reads, stage.writes)
             )
-            for stage in stages
-        ]
-        self.read = [at for at, value in enumerate(inputs) if value in last_reads or value in results]
-        self._results = [] if recomputes else [slots[value] for value in results]
+            return _Launch(stage, reads, writes, [slots[value] for value in stage.reads if value not in needed])
+
+        slots, waiting, launches = self._slots, list(stages), []
+        while waiting:
+            first = waiting.pop(0)
+            needed = {*results, *(value for stage in waiting[1:] for value in stage.reads)}
+            if waiting and (both := with_epilogue(first, waiting[0], needed)):
+                parts = launch(first, waiting), launch(waiting.pop(0), waiting)
+                launches.append(launch(both, waiting)._replace(parts=parts))
+            else:
+                launches.append(launch(first, waiting))
+        return launches
 
     def run(self, bindings: Bindings, tensors: Sequence[Tensor], runner: Runner) -> list[Tensor]:
         """`tensors` are contiguous, with the inputs' shapes."""
-        lengths, numbers, indices, like, _ = bindings
         slots = dict(enumerate(tensors))
-        for stage, reads, writes, frees in self._launches:
-            given = [slots[at] for at in reads]
-            if stage.program is None:
-                results = [_copy(stage.writes[0], given)]
-            else:
-                walk = None if stage.walk is None else indices[stage.walk.number]
-                columns = [indices[column.number].in_order_of(walk) for column in stage.columns]
-                sizes = [lengths[value.length] for value in stage.writes]
-                operands = Operands(given, numbers, walk and walk.rows, columns, lengths[stage.length], sizes)
-                results = runner(stage.program, operands, like)
-            slots.update(zip(writes, results, strict=True))
-            for at in frees:
-                slots.pop(at, None)
+        for launch in self._launches:
+            _run(launch, slots, bindings, runner)
         return [slots[at] for at in self._results]
 
     def gradient(self, given: tuple[bool, ...], kept: tuple[int, ...], afresh: bool = False) -> "Gradient":
@@ -137,6 +152,27 @@ class Gradient:
             inputs = {old: placeholder(old.detail, old.length, old.width, flag) for old, flag in pairs}
             self._plans[trained] = Plan(simplify(self._roots, inputs, keeps_taps=False), list(inputs.values()), False)
         return self._plans[trained]
+
+
+def _run(launch: _Launch, slots: dict[int, Tensor], bindings: Bindings, runner: Runner) -> None:
+    (program, _, values, length, order, others), reads, writes, frees, parts = launch
+    lengths, numbers, indices, like, _ = bindings
+    walk = None if order is None else indices[order.number]
+    if parts and program and walk and (runner is eager.run_program or not walk.kernels.finishes(program, walk.rows)):
+        for part in parts:
+            _run(part, slots, bindings, runner)
+        return
+    given = [slots[at] for at in reads]
+    if program is None:
+        results = [_copy(values[0], given)]
+    else:
+        columns = [indices[other.number].in_order_of(walk) for other in others] if others else ()
+        sizes = [lengths[value.length] for value in values]
+        results = runner(program, Operands(given, numbers, walk and walk.rows, columns, lengths[length], sizes), like)
+    for at, result in zip(writes, results, strict=True):
+        slots[at] = result
+    for at in frees:
+        del slots[at]
 
 
 def _copy(value: Value, given: Sequence[Tensor]) -> Tensor:

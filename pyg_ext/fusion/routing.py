@@ -32,6 +32,9 @@ GPU_MIN_VALUES = 1 << 25
 GPU_TYPES = {"cuda"}
 # Set this once `pytest -m gpu` has passed on a card. Until then, generated GPU kernels need `backend("fused")`.
 GPU_GENERATES_BY_DEFAULT = False
+_MAX_SMALL_VALUES = 24_000  # edges × width, counting an edge's indices as four values, except at width 1
+_MAX_SMALL_NORMALIZED_EDGES = 256  # a sorted graph knows its degrees, so it pays sooner
+_MIN_SOURCES_PER_EDGE = 8
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
 _generated_verdicts: dict[torch.device, str | None] = {}
@@ -119,6 +122,24 @@ def device_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) ->
         _warned.add(obstacle)
         warnings.warn(f"pyg_ext runs PyG's own code, at its speed and memory: {obstacle}", stacklevel=2)
     return obstacle
+
+
+def is_small(x: Tensor, num_edges: int, num_sources: int, is_normalized: bool | None) -> bool:
+    """Whether reducing rows of `x [..., N, F]` is quicker in plain torch than after sorting the edges.
+
+    It is where edges name few of the rows, all of which the kernels would sort, and perhaps convert. It is also for a
+    layer's sum of few values, which says whether it `is_normalized`.
+    """
+    if torch.compiler.is_compiling() or not x.is_cpu or _choice.route != "auto":
+        return False
+    is_few = (
+        is_normalized is not None
+        and x.dim() == 2
+        and num_edges * (1 if x.size(1) == 1 else x.size(1) + 4) <= _MAX_SMALL_VALUES
+        and (not is_normalized or num_edges <= _MAX_SMALL_NORMALIZED_EDGES)
+        and x.element_size() >= 4
+    )
+    return (is_few or num_edges * _MIN_SOURCES_PER_EDGE < num_sources) and kernel_obstacle(x) is None
 
 
 def capture_obstacle(is_large: Callable[[], bool]) -> str | None:

@@ -1,6 +1,5 @@
 """Checks what backward gets back. Hooks on saved tensors, or a write to `.data`, can put anything in its place."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,14 +15,12 @@ class Signature(NamedTuple):
 
 
 def signature_of(tensors: Sequence[Tensor | None]) -> Signature:
-    given = [x for x in tensors if x is not None]
-    kinds = ";".join([_kind(x.dtype, x.layout, x.device) for x in given])
-    return Signature(kinds, [size for x in given for size in (x.dim(), *x.shape)])
+    return _signature(kinds_of(tensors))
 
 
-@functools.cache
-def _kind(dtype: torch.dtype, layout: torch.layout, device: torch.device) -> str:
-    return f"{dtype} {layout} on {device}"
+def _signature(kinds: "Kinds") -> Signature:
+    text = ";".join(f"{dtype} {layout} on {device}" for dtype, layout, device, _ in kinds)
+    return Signature(text, [size for *_, shape in kinds for size in (len(shape), *shape)])
 
 
 def check_saved(tensors: Sequence[Tensor | None], saved_as: Signature) -> None:
@@ -36,3 +33,16 @@ def check_saved(tensors: Sequence[Tensor | None], saved_as: Signature) -> None:
         f"A tensor that was saved for backward came back {change}. An unpack hook must restore the dtype, device "
         "and shape, and `.data` must not be replaced before backward"
     )
+
+
+Kinds = list[tuple[torch.dtype, torch.layout, torch.device, torch.Size]]
+
+
+def kinds_of(tensors: Sequence[Tensor | None]) -> Kinds:
+    """The same as a `Signature`, and quicker to take where no schema is in the way."""
+    return [(x.dtype, x.layout, x.device, x.shape) for x in tensors if x is not None]
+
+
+def check_kinds(tensors: Sequence[Tensor | None], saved_as: Kinds) -> None:
+    if kinds_of(tensors) != saved_as:
+        check_saved(tensors, _signature(saved_as))

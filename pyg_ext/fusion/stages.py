@@ -5,13 +5,14 @@ a reduction, what no kernel computes, what fits no one grid with its neighbours,
 a wide one. All else is computed wherever it is used.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, cast
 
 from pyg_ext.fusion.expression import Value, walk
+from pyg_ext.fusion.functions import DERIVATIVES
 from pyg_ext.fusion.rewrites import WIDE
 from pyg_ext.kernels.program import REDUCERS, Axes, Output, Place, Program, Step
 
@@ -23,8 +24,9 @@ class Density(IntEnum):
     """How an index may be summed by, in a pass that walks the edges in another order."""
 
     SPARSE = 0  # not at all: each thread's own array would cost more than another pass
-    DENSE = 1
-    TABLE = 2  # it has so few rows that a walk by them is the last choice
+    NARROW = 1  # for values that are not wide
+    DENSE = 2
+    TABLE = 3  # it has so few rows that a walk by them is the last choice
 
 
 class IndexSlot(NamedTuple):
@@ -34,6 +36,10 @@ class IndexSlot(NamedTuple):
     length: int
     num_rows: int
     density: Density
+    skips_edges: bool = False  # whether some edge ids are left out, so that every pass must walk by its rows
+
+    def may_scatter(self, value: Value) -> bool:
+        return value.op == "sum" and self.density >= (Density.NARROW if value.width < WIDE else Density.DENSE)
 
 
 class Stage(NamedTuple):
@@ -61,13 +67,16 @@ class Layout:
         self.fits: dict[Value, _Fit | None] = {}
         self._folded: set[Value] = set()
         values = walk(roots)
-        uses = Counter(arg for value in values for arg in set(value.args))
+        shared = _shared(values, is_final=not any(root.requires_grad for root in roots))
+        self.walks = {
+            each.length: each for value in values if isinstance(each := value.detail, IndexSlot) and each.skips_edges
+        }
         stored = set(roots)
         for value in values:
             if value.op == "gather" or value.op in COPIES:
                 stored.update(value.args)
             self.fits[value] = self._fit(value)
-            is_shared_fold = value in self._folded and uses[value] > 1 and value.width < WIDE
+            is_shared_fold = value in self._folded and value in shared and value.width < WIDE
             if value.op in ("input", *COPIES) or value.is_reduction or is_shared_fold:
                 self.cut.add(value)
         self.stored = [value for value in values if (value in stored or value in self.cut) and value.op != "input"]
@@ -120,6 +129,24 @@ class Layout:
         return found
 
 
+def _shared(values: Sequence[Value], is_final: bool) -> set[Value]:
+    """The values that several passes may use.
+
+    Without a backward to keep them for, those are left out whose users all end in sums that one pass can make.
+    """
+    uses = Counter(arg for value in values for arg in set(value.args))
+    ends: defaultdict[Value, set[Value]] = defaultdict(set)
+    for value in reversed(values):
+        for arg in value.args:
+            ends[arg] |= ends[value] if value.op in DERIVATIVES else {value}
+
+    def take_one_pass(users: set[Value]) -> bool:
+        indices = [(cast(IndexSlot, user.detail), user) for user in users if user.op == "sum"]
+        return len(indices) == len(users) and len({index for index, user in indices if not index.may_scatter(user)}) < 2
+
+    return {value for value in values if uses[value] > 1 and not (is_final and take_one_pass(ends[value]))}
+
+
 @dataclass
 class _Pass:
     heads: int
@@ -160,8 +187,8 @@ def _share_passes(ready: dict[Value, set[Value]], layout: Layout) -> list[_Pass]
         """Those that set the order of the edges come first, and then those that set the grid."""
         index = index_of(value)
         if index is None:
-            return 3, 0, 0, layout.fits[value] is None, -value.width
-        freedom = index.density if value.op == "sum" else Density.SPARSE
+            return len(Density), 0, 0, layout.fits[value] is None, -value.width
+        freedom = index.density if index.may_scatter(value) else Density.SPARSE
         return freedom, -widths[index], index.number, layout.fits[value] is None, -value.width
 
     widths: Counter[IndexSlot | None] = Counter()
@@ -171,12 +198,12 @@ def _share_passes(ready: dict[Value, set[Value]], layout: Layout) -> list[_Pass]
     for value in sorted(ready, key=priority):
         index, fit = index_of(value), layout.fits[value]
         length = index.length if index else value.args[0].length if value.op == "total" else value.length
-        may_ride = index is None or (value.op == "sum" and index.density != Density.SPARSE)
+        may_ride = index is None or index.may_scatter(value)
         hosts = [each for each in passes if index and each.walk == index]
         hosts += [each for each in passes if may_ride and each.length == length and each.reads & ready[value]]
         host = next((each for each in hosts if each.axes_for(value.width, fit) is not None), None)
         if host is None:
-            host = _Pass(*(fit[:2] if fit else (1, value.width)), length, index)
+            host = _Pass(*(fit[:2] if fit else (1, value.width)), length, index or layout.walks.get(length))
             passes.append(host)
         host.values[value] = cast(Axes, host.axes_for(value.width, fit))
         host.reads |= ready[value]

@@ -4,6 +4,7 @@ An edge's *id* is its column in `edge_index`. Where self loops are asked for, th
 node `i`'s new loop has the id `E + i`. Per-edge arrays are indexed by id, so their length never depends on the data.
 """
 
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Csr:
     num_entries: int  # the two arrays may be longer
     plans: dict[Any, Any] = field(default_factory=dict)  # how a back end shares out the rows
 
-    @property
+    @functools.cached_property
     def num_rows(self) -> int:
         return self.ptr.size(0) - 1
 

@@ -35,21 +35,23 @@ class Dropout(NamedTuple):
         return 1 / (1 - self.probability) if self.probability < 1 else 0.0
 
 
-class Form(IntEnum):
-    """How head `h` scores the edge `e` from `j` to `i`."""
-
-    ADDITIVE = 0  # leaky_relu(source[j, h] + target[i, h] + edge[e, h], factor)
-    GATV2 = 1  # vector[h] · leaky_relu(value[j, h] + target[i, h] + edge[e, h], factor); there is no `source`
-    DOT = 2  # factor * source[j] · target[i, h] + edge[e, h]; over segments, where heads share `source` and `value`
-
-
 class Score(NamedTuple):
-    form: Form
+    """How head `h` scores the edge `e` from `j` to `i`.
+
+    - GAT: `leaky_relu(source[j, h] + target[i, h] + edge[e, h], factor)`.
+    - GATv2, which has no `source`: `vector[h] · leaky_relu(value[j, h] + target[i, h] + edge[e, h], factor)`.
+    - Over segments, where heads share `source` and `value`: `factor * source[j] · target[i, h] + edge[e, h]`.
+    """
+
     factor: float
     source: Tensor | None
     target: Tensor
     edge: Tensor | None = None
     vector: Tensor | None = None
+
+    @property
+    def is_dot(self) -> bool:
+        return self.vector is None and self.target.dim() == 3
 
 
 class Attended(NamedTuple):
@@ -67,19 +69,6 @@ class AttentionGradients(NamedTuple):
     target: Tensor
     edge: Tensor | None
     vector: Tensor | None
-
-
-class Message(NamedTuple):
-    """The edge `e` from a row's neighbour `n` carries `weight[e] * neighbor_scale[n] * row_scale[row] * x[n]`.
-
-    With `edge_attr`, `relu(x[n] + edge_attr[e])` stands in place of `x[n]`.
-    """
-
-    x: Tensor  # [neighbours, F]
-    weight: Tensor | None = None
-    neighbor_scale: Tensor | None = None
-    row_scale: Tensor | None = None
-    edge_attr: Tensor | None = None
 
 
 class Activation(IntEnum):
@@ -111,9 +100,13 @@ def softmax_shift(greatest: Tensor) -> Tensor:
 
 class Kernels(Witness, Protocol):
     MIN_MATMUL_WORK: int  # with fewer multiplications, torch's lower overhead beats `matmul`
+    HAS_OWN_BODIES: bool  # whether sums and graph attention run on the hand-written kernels below
 
     def run_program(self, program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
         """A tensor `[length, width]` for each output, computed in the dtype of `like`."""
+
+    def finishes(self, program: Program, rows: Csr) -> bool:
+        """Whether it may have an epilogue, which needs each row to be reduced in one go."""
 
     def scatters(self, num_edges: int, num_rows: int) -> bool:
         """Whether a program may sum by a column that names this many rows."""
@@ -129,28 +122,39 @@ class Kernels(Witness, Protocol):
     def group(self, index: Tensor, num_rows: int) -> Csr:
         """Groups positions by `index`: `neighbor` and `edge` are both the stable sorting permutation, or None."""
 
+    def compress(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """`ids[..., mask]`, for one or two rows of integers. Only a CPU has it."""
+
     def inverse_counts(self, rows: Csr, dtype: torch.dtype, root: bool) -> Tensor:
         """One over each row's number of entries, or over its square root; 0 for an empty row."""
 
-    def aggregate(self, rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
-        """The sum of each row's messages, plus `bias [F]`, in the dtype of `message.x`."""
+    def aggregate(
+        self,
+        rows: Csr,
+        x: Tensor,
+        weight: Tensor | None = None,
+        neighbor_scale: Tensor | None = None,
+        row_scale: Tensor | None = None,
+        edge_attr: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Each row's sum of `weight[e] * neighbor_scale[n] * row_scale[row] * x[n]` over its edges `e` and neighbours
+        `n`, plus `bias`. With `edge_attr`, `relu(x[n] + edge_attr[e])` stands for `x[n]`. Only a GPU has it."""
 
-    def edge_gradients(self, graph: Graph, message: Message, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """For `aggregate(graph.by_target, message)`, by edge id and 0 where that is left out: the dot product of
+    def edge_gradients(self, graph: Graph, grad: Tensor, *terms: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """For `aggregate(graph.by_target, *terms)`, by edge id and 0 where that is left out: the dot product of
         `grad[row]` with the message before any weight or scale; the same times both scales, which is the gradient
         of `weight`; and the gradient of `edge_attr`, if there is one. The first two are at least float32."""
 
-    def extremes(self, rows: Csr, x: Tensor, sign: int, for_backward: bool) -> tuple[Tensor, Tensor | None]:
-        """Each column's maximum (`sign` 1) or minimum (-1) over a row's neighbours, or 0 without any; and for backward,
-        `[rows, 2, F]`: the same, and among how many its gradient is shared. Only a CPU has it."""
-
-    def extremes_backward(self, graph: Graph, x: Tensor, stats: Tensor, grad: Tensor) -> Tensor: ...
+    def segment_sums(self, rows: Csr, x: Tensor) -> Tensor:
+        """Each row's sum of `x [edge ids, F]`."""
 
     def column_sums(self, x: Tensor) -> Tensor:
         """`x.sum(0)`, which is the gradient of a bias."""
 
     def node_scores(self, x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, at least float32."""
+        """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, at least float32.
+        Only a GPU has it."""
 
     def node_scores_backward(
         self, x: Tensor, vectors: tuple[Tensor, ...], grads: tuple[Tensor, ...], into: Tensor | None
@@ -169,7 +173,8 @@ class Kernels(Witness, Protocol):
         with_weights: bool,
     ) -> Attended:
         """A softmax over each target's edges, dropout, and the weighted sum of `value [sources, H, C]`, plus
-        `bias [H, C]`. For `Form.DOT`, `value` is `[sources, C]`, and there is no bias or dropout. A target with no
+        `bias [H, C]`. Over segments, `value` is `[sources, C]`, and there is no bias or dropout; a CPU has only
+        that case. A target with no
         edges, or only scores of -inf, sums to zero."""
 
     def attention_backward(

@@ -39,6 +39,7 @@ class Step(NamedTuple):
     | `constant`, `number` | `constant`; or the call's number at position `source` |
     | `noise` | Whole numbers below 2**24: dropout's hash of the edge and the column, seeded by tensor `source` |
     | `broadcast`, `fold` | The argument, repeated along more axes; or summed along those that this step lacks |
+    | A reducer | In an epilogue: the first argument, reduced over a row's edges; without edges, the second or 0 |
     | Any other | That elementwise function of `fusion.functions`, on arguments with this step's axes |
     """
 
@@ -52,7 +53,8 @@ class Step(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Without a reducer, `place` is `EDGE`. A sum may go to any other place, and the other reducers go to `ROW`."""
+    """Without a reducer, `place` is `EDGE`, or `ROW` for an epilogue. A sum may go to any place but `EDGE`, and the
+    other reducers go to `ROW`."""
 
     step: int
     place: int

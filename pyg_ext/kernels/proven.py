@@ -14,7 +14,6 @@ from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.cuda import aggregation
 from pyg_ext.kernels.cuda.pieces import Plan
-from pyg_ext.kernels.interface import Message
 from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -82,7 +81,7 @@ class _Run:
             x, neighbor, scale = self._whole(number), rows.edge, None
         weight = None if scale is None else scale.expand(self.operands.num_edges, 1).squeeze(1)
         walk = Csr(rows.ptr, neighbor, rows.edge, rows.num_entries, rows.plans)
-        return aggregation.aggregate(walk, Message(x, weight), dtype=self.like.dtype)
+        return aggregation.aggregate(walk, x, weight, dtype=self.like.dtype)
 
     def _fold(self, number: int) -> Tensor:
         factors, scale = self._factors(number)
@@ -98,7 +97,7 @@ class _Run:
             walk = _one_piece_an_edge(self._read(factors[0])[1], neighbor, edge, count, x.device)
         else:
             return self._whole(number).sum(1, keepdim=True)
-        dots = aggregation.edge_gradients(Graph(walk, None, count), Message(x), self.operands.tensors[first.source])[0]
+        dots = aggregation.edge_gradients(Graph(walk, None, count), self.operands.tensors[first.source], x)[0]
         return dots.unsqueeze(1) if scale is None else dots.unsqueeze(1) * scale
 
     def _factors(self, number: int) -> tuple[list[int], Tensor | None]:

@@ -13,29 +13,46 @@ from pyg_ext.kernels.interface import (
     Activate,
     Activation,
     Dropout,
-    Form,
-    Message,
     Score,
     softmax_shift,
 )
 
+_FEW_VALUES = 32_000  # `scatter_add_` is slower to start, but quicker by the edge
 _LOW_32_BITS = 2**32 - 1
 
 
-def aggregate(edges: EdgeList, message: Message, bias: Tensor | None = None) -> Tensor:
-    sent = message.x.index_select(0, edges.source)
-    if message.edge_attr is not None:
-        sent = (sent + edges.in_list_order(message.edge_attr)).relu()
-    weight = None if message.weight is None else edges.in_list_order(message.weight)
-    for scale, end in ((message.neighbor_scale, edges.source), (message.row_scale, edges.target)):
+def aggregate(
+    edges: EdgeList,
+    x: Tensor,
+    weight: Tensor | None = None,
+    source_scale: Tensor | None = None,
+    target_scale: Tensor | None = None,
+    edge_attr: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """It reads only the rows of `x [..., N, F]` that edges name, and sums them in at least float32."""
+    sent = x.index_select(-2, edges.source)
+    sent = sent if x.element_size() >= 4 else sent.float()
+    if edge_attr is not None:
+        sent = (sent + edges.in_list_order(edge_attr).to(sent.dtype)).relu()
+    weight = None if weight is None else edges.in_list_order(weight)
+    for scale, end in ((source_scale, edges.source), (target_scale, edges.target)):
         if scale is not None:
             weight = scale.index_select(0, end) if weight is None else weight * scale.index_select(0, end)
-    total = _sum_by_target(edges, sent if weight is None else sent * weight.unsqueeze(1))
+    sent = sent if weight is None else sent * weight.to(sent.dtype).unsqueeze(1)
+    total = _sum_rows(sent, edges.target, edges.num_targets)
     return total if bias is None else total + bias
 
 
+def _sum_rows(sent: Tensor, target: Tensor, count: int) -> Tensor:
+    out = sent.new_zeros(*sent.shape[:-2], count, sent.size(-1))
+    if not torch.compiler.is_compiling() and sent.numel() + out.numel() <= _FEW_VALUES:
+        return out.index_add(-2, target, sent)
+    return out.scatter_add_(-2, target.unsqueeze(1).expand_as(sent), sent)
+
+
 def extremes(edges: EdgeList, x: Tensor, sign: int) -> Tensor:
-    return scatter(x.index_select(0, edges.source), edges.target, 0, edges.num_targets, "max" if sign > 0 else "min")
+    return scatter(x.index_select(-2, edges.source), edges.target, -2, edges.num_targets, "max" if sign > 0 else "min")
 
 
 def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -46,7 +63,7 @@ def attention(
     edges: EdgeList, score: Score, value: Tensor, bias: Tensor | None, dropout: Dropout | None
 ) -> tuple[Tensor, Tensor]:
     """The output, and the weights in the order of `edges`."""
-    if score.form == Form.DOT and score.source is not None:
+    if score.is_dot and score.source is not None:
         score, value = score._replace(source=score.source.unsqueeze(1)), value.unsqueeze(1)
     sent = value.index_select(0, edges.source)
     weights = segment_softmax(edges, _edge_scores(edges, score, sent), log=False)
@@ -134,10 +151,10 @@ def _mix(bits: Tensor) -> Tensor:
 def _edge_scores(edges: EdgeList, score: Score, sent: Tensor) -> Tensor:
     source = sent if score.source is None else score.source.index_select(0, edges.source)
     target = score.target.index_select(0, edges.target)
-    joined = score.factor * (source * target).sum(-1) if score.form == Form.DOT else source + target
+    joined = score.factor * (source * target).sum(-1) if score.is_dot else source + target
     if score.edge is not None:
         joined = joined + edges.in_list_order(score.edge)
-    if score.form == Form.DOT:
+    if score.is_dot:
         return joined
     bent = leaky_relu(joined, score.factor)
     return bent if score.vector is None else (bent * score.vector).sum(-1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import eager, reference
-from pyg_ext.kernels.interface import Dropout, Form, Kernels, Message, Score
+from pyg_ext.kernels.interface import Dropout, Kernels, Score
 from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program, Step
 
 _NODES, _EDGES, _HEADS, _CHANNELS = 40, 700, 2, 8
@@ -67,9 +67,9 @@ class SelfTest:
         self._check_sum(graph, edges)
         self._check_node_scores()
         self._check_softmax(segments, edges)
-        self._check_attention(Form.ADDITIVE, graph, edges)
-        self._check_attention(Form.GATV2, graph, edges)
-        self._check_attention(Form.DOT, segments, edges._replace(source=ids))
+        self._check_attention("GAT", graph, edges)
+        self._check_attention("GATv2", graph, edges)
+        self._check_attention("dot-product", segments, edges._replace(source=ids))
 
     def check_programs(self) -> None:
         """Generated kernels, on both schedules: by rows, and in the order of the edges."""
@@ -103,12 +103,10 @@ class SelfTest:
     def _check_sum(self, graph: Graph, edges: EdgeList) -> None:
         x, weight, grad = self._random(_NODES, _CHANNELS), self._random(_EDGES), self._random(_NODES, _CHANNELS)
         assert graph.by_source is not None
-        out = self.kernels.aggregate(graph.by_target, Message(x, weight))
-        grad_x = self.kernels.aggregate(graph.by_source, Message(grad, weight))
-        grads = grad_x, self.kernels.edge_gradients(graph, Message(x, weight), grad)[1]
-        self._compare(
-            "a sum", lambda *parts: reference.aggregate(edges, Message(*parts)), [x, weight], out, grad, grads
-        )
+        out = self.kernels.aggregate(graph.by_target, x, weight)
+        grad_x = self.kernels.aggregate(graph.by_source, grad, weight)
+        grads = grad_x, self.kernels.edge_gradients(graph, grad, x, weight)[1]
+        self._compare("a sum", lambda *parts: reference.aggregate(edges, *parts), [x, weight], out, grad, grads)
 
     def _check_node_scores(self) -> None:
         x, vector = self._random(_NODES, _HEADS, _CHANNELS), self._random(_HEADS, _CHANNELS)
@@ -123,19 +121,19 @@ class SelfTest:
         grads = [self.kernels.segment_softmax_backward(segments.by_target, src, stats, grad, False)]
         self._compare("softmax", partial(reference.segment_softmax, edges, log=False), [src], out, grad, grads)
 
-    def _check_attention(self, form: Form, graph: Graph, edges: EdgeList) -> None:
+    def _check_attention(self, form: str, graph: Graph, edges: EdgeList) -> None:
         full, per_head, shared = (_NODES, _HEADS, _CHANNELS), (_NODES, _HEADS), (_EDGES, _CHANNELS)
         shapes = {
-            Form.ADDITIVE: {"value": full, "source": per_head, "target": per_head},
-            Form.GATV2: {"value": full, "target": full, "vector": (_HEADS, _CHANNELS)},
-            Form.DOT: {"value": shared, "source": shared, "target": full},
+            "GAT": {"value": full, "source": per_head, "target": per_head},
+            "GATv2": {"value": full, "target": full, "vector": (_HEADS, _CHANNELS)},
+            "dot-product": {"value": shared, "source": shared, "target": full},
         }[form]
         inputs, grad = [self._random(*shape) for shape in shapes.values()], self._random(*full)
-        here, there = (None, None) if form == Form.DOT else (self.dropout, self.dropout_there)
+        here, there = (None, None) if form == "dot-product" else (self.dropout, self.dropout_there)
 
         def score_of(parts: Sequence[Tensor]) -> Score:
             named = dict(zip(shapes, parts, strict=True))
-            return Score(form, 0.2, named.get("source"), named["target"], None, named.get("vector"))
+            return Score(0.2, named.get("source"), named["target"], None, named.get("vector"))
 
         def expected(*parts: Tensor) -> Tensor:
             return reference.attention(edges, score_of(parts), parts[0], None, here)[0]
@@ -144,7 +142,7 @@ class SelfTest:
         out, unbiased, stats, _ = self.kernels.attention(*call, None, there, for_backward=True, with_weights=False)
         assert unbiased is not None
         found = self.kernels.attention_backward(*call, there, unbiased, stats, grad, None, None, with_edge=False)
-        self._compare(f"{form.name} attention", expected, inputs, out, grad, [getattr(found, name) for name in shapes])
+        self._compare(f"{form} attention", expected, inputs, out, grad, [getattr(found, name) for name in shapes])
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32).to(self.device, self.dtype)

@@ -4,15 +4,27 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
-from pyg_ext.kernels.interface import Activate, Attended, Dropout, Form, Message, Score
+from pyg_ext.kernels.interface import Activate, Attended, Dropout, Score
+from pyg_ext.kernels.program import Operands, Program
+
+HAS_OWN_BODIES = False  # the tensors' device tells
 
 
-def aggregate(rows: Csr, message: Message, bias: Tensor | None = None) -> Tensor:
-    return message.x.new_empty(rows.num_rows, message.x.size(1))
+def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
+    sizes = zip(operands.lengths, program.outputs, strict=True)
+    return [like.new_empty(length, program.width(output.step)) for length, output in sizes]
 
 
-def extremes(rows: Csr, x: Tensor, sign: int, for_backward: bool) -> tuple[Tensor, Tensor | None]:
-    return x.new_empty(rows.num_rows, x.size(1)), x.new_empty(rows.num_rows, 2, x.size(1)) if for_backward else None
+def scatters(num_edges: int, num_rows: int) -> bool:
+    return False
+
+
+def finishes(program: Program, rows: Csr) -> bool:
+    return True
+
+
+def aggregate(rows: Csr, x: Tensor, *terms: Tensor | None) -> Tensor:
+    return x.new_empty(rows.num_rows, x.size(1))
 
 
 def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -32,7 +44,7 @@ def attention(
     targets, heads = score.target.shape[:2]
     output = value.new_empty(targets, heads, value.size(-1))
     weights = value.new_empty(graph.num_edge_ids, heads) if with_weights else None
-    copies = 2 if value.is_cuda and score.form == Form.ADDITIVE else 1  # see `cuda.attending`
+    copies = 2 if value.is_cuda and score.target.dim() == 2 else 1  # see `cuda.attending`
     unbiased = value.new_empty(copies * targets, heads, value.size(-1)) if for_backward else None
     return Attended(output, unbiased, _sums(value, targets, 2, heads), weights)
 

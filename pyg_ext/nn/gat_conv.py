@@ -8,7 +8,7 @@ from torch.nn.functional import leaky_relu
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.kernels.interface import Score
 from pyg_ext.nn.attention import AttentionLayer, Pair
 from pyg_ext.nn.layer import widened
 from pyg_ext.nn.linear import check_input, plain_weight
@@ -109,7 +109,7 @@ class GATConv(AttentionLayer, pyg.GATConv):
         else:
             (source,), (target,) = node_scores(h_source, source), node_scores(h_target, target)
         edge = None if edge_attr is None else self._edge_scores(edge_attr)
-        return Score(Form.ADDITIVE, self.negative_slope, source, target, edge), from_value
+        return Score(self.negative_slope, source, target, edge), from_value
 
     def _edge_scores(self, edge_attr: Tensor) -> Tensor:
         weight = plain_weight(self.lin_edge)

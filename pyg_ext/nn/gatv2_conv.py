@@ -7,7 +7,7 @@ from torch.nn.functional import leaky_relu
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptTensor, PairTensor, Size
 
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.kernels.interface import Score
 from pyg_ext.nn.attention import AttentionLayer, Pair
 from pyg_ext.nn.layer import widened
 from pyg_ext.ops.structures import Edges
@@ -47,7 +47,7 @@ class GATv2Conv(AttentionLayer, pyg.GATv2Conv):
     def _score(self, h: Pair, edges: Edges, edge_attr: OptTensor) -> tuple[Score, bool]:
         assert h[1] is not None
         edge = None if edge_attr is None else self._by_head(self.lin_edge, edge_attr, "edge_attr")
-        return Score(Form.GATV2, self.negative_slope, None, h[1], edge, self.att.squeeze(0)), False
+        return Score(self.negative_slope, None, h[1], edge, self.att.squeeze(0)), False
 
     def _edge_weights(self, h: Pair, edge_index: Tensor, edge_attr: OptTensor, size: Size) -> Tensor:
         return self.edge_updater(edge_index, x=h, edge_attr=edge_attr)

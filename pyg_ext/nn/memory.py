@@ -45,7 +45,6 @@ def peak_floats_per_node(
     drops_input: bool,
     residual: bool,
     kept_between: int,
-    shares_output: bool,
     recompute: bool,
 ) -> int:
     """The most that is alive at once, beyond the input, in a step with a loss over all nodes.
@@ -55,7 +54,6 @@ def peak_floats_per_node(
         drops_input: Whether the first layer gets a copy of the input.
         residual: Whether each layer has a residual projection.
         kept_between: How many tensors backward needs between two layers, the second one's input among them.
-        shares_output: Whether one of those serves as an attention layer's copy of its output.
         recompute: Whether hidden attention layers keep only their input, and run again in backward.
     """
     kept = layers[0].inputs * drops_input
@@ -64,10 +62,8 @@ def peak_floats_per_node(
         is_last = depth == len(layers) - 1
         saved, working = _needs(layer, layer.inputs if depth else 0, residual)
         peak = max(peak, kept + working)
-        if is_last or not layer.heads:
+        if is_last or not layer.heads or not recompute:
             kept += saved
-        elif not recompute:
-            kept += saved - layer.outputs * shares_output
         kept += layer.outputs * (_COPIES_IN_LOSS if is_last else kept_between)
     return max(peak, kept)
 
@@ -78,7 +74,7 @@ def _needs(layer: LayerShape, input_gradient: int, residual: bool) -> tuple[int,
     waiting = input_gradient * residual  # the residual's part of the gradient comes first
     if heads:
         saved = values * (2 + drops_values) + _STATISTICS_PER_HEAD * heads
-        backward = max(saved + 2 * values + _SCRATCH_PER_HEAD * heads, values + input_gradient)
+        backward = max(saved + 3 * values + _SCRATCH_PER_HEAD * heads, values + input_gradient)
     elif inputs < outputs:  # it sums first, and projects the sums
         saved = inputs
         backward = saved + outputs + input_gradient

@@ -1,6 +1,5 @@
 """Whole models for node classification: the ones that `pyg-ext train` trains."""
 
-from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from torch_geometric.nn import Linear
 
 from pyg_ext import ops
 from pyg_ext.fusion.routing import Route, backend, current_route, kernels_for
-from pyg_ext.nn.activating import between_layers, is_plain_batch_norm
+from pyg_ext.nn.activating import between_layers
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gcn_conv import GCNConv
 from pyg_ext.nn.linear import is_watched, project
@@ -24,7 +23,6 @@ from pyg_ext.nn.memory import (
     missing_kernels,
     peak_floats_per_node,
 )
-from pyg_ext.ops.attention import outputs_stay
 
 _SMALL_ACTIVATION = 2**22  # in values; below it, asking how much memory is left costs more than it can save
 _USABLE_SHARE = 0.8  # of the memory that is left
@@ -90,8 +88,7 @@ class _LayerStack(nn.Module):
     def _floats_per_node(self, shapes: list[LayerShape], on_cpu: bool, recompute: bool) -> int:
         kept_between = 1 + bool(self.norms) + (not on_cpu and self.dropout > 0)
         options = {"drops_input": self.input_dropout > 0, "residual": bool(self.residuals), "recompute": recompute}
-        shares_output = on_cpu and bool(self.norms) and not self.residuals
-        return peak_floats_per_node(shapes, kept_between=kept_between, shares_output=shares_output, **options)
+        return peak_floats_per_node(shapes, kept_between=kept_between, **options)
 
     def _recomputes(self, x: Tensor, edge_index: Any) -> bool:
         if self.recompute is False or not torch.is_grad_enabled():
@@ -121,19 +118,12 @@ class _LayerStack(nn.Module):
         return self._layer(last, x, *graph)
 
     def _layer(self, depth: int, x: Tensor, *graph: Tensor | None) -> Tensor:
-        with outputs_stay() if self._norm_keeps_output(depth) else nullcontext():
-            out = self.convs[depth](x, *graph)
+        out = self.convs[depth](x, *graph)
         return out + project(self.residuals[depth], x) if self.residuals else out
 
     def _layer_by(self, route: Route, depth: int, x: Tensor, *graph: Tensor | None) -> Tensor:
         with backend(route):  # backward may come after the user's block has ended
             return self._layer(depth, x, *graph)
-
-    def _norm_keeps_output(self, depth: int) -> bool:
-        """Whether a layer's output goes straight to a batch norm, which keeps it for backward anyway."""
-        if depth >= len(self.norms) or self.residuals or torch.compiler.is_compiling():
-            return False
-        return is_plain_batch_norm(self.norms[depth]) and self._is_private(depth)
 
     def _is_private(self, depth: int) -> bool:
         """Whether only our own code sees a layer's input, its output and their gradients."""

@@ -8,7 +8,6 @@ from torch_geometric.nn import SumAggregation
 from torch_geometric.typing import Adj, OptTensor
 
 from pyg_ext.fusion.routing import reason_for_stock
-from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency, DenseBatch
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
 from pyg_ext.nn.linear import is_learning, movable_weight, project
@@ -48,6 +47,7 @@ class NormalizedLayer(SummingLayer):
         edges = adjacency.edges
         given = adjacency.values if adjacency.is_matrix else edge_weight
         weight = None if given is None else checked_edge_weight(given, edges.index)
+        edges.choose_route(x, is_normalized=norm is not None)
         source_scale = target_scale = None
         dtype = promoted(x.dtype, given)
         if norm is not None:
@@ -63,21 +63,26 @@ class NormalizedLayer(SummingLayer):
         widens = matrix is not None and matrix.size(1) < matrix.size(0) and lin.bias is None
         # Summing first lets the gradient of a node without edges reach the weight, and that gradient may be NaN.
         if matrix is not None and widens and (loop_fill is not None or not is_learning(matrix)):
-            return linear(self._sum(edges, Message(x, weight, source_scale, target_scale), dtype), matrix, bias)
+            return linear(self._sum(edges, dtype, x, weight, source_scale, target_scale), matrix, bias)
 
         h = x if lin is None else project(lin, x)
         dtype = promoted(h.dtype, x if given is None and norm is not None else given, bias)
-        message = Message(h, weight, source_scale, target_scale)
         if fuses:
-            return self._sum(edges, message, dtype, bias)
-        out = self._propagate_normalized(adjacency, message, edge_weight, dtype)
+            return self._sum(edges, dtype, h, weight, source_scale, target_scale, bias)
+        out = self._propagate_normalized(adjacency, h, weight, source_scale, target_scale, edge_weight, dtype)
         out = out if bias is None else out + bias
         return cast(out, dtype) if dtype.is_floating_point else out
 
     def _propagate_normalized(
-        self, adjacency: Adjacency, message: Message, edge_weight: OptTensor, dtype: torch.dtype
+        self,
+        adjacency: Adjacency,
+        x: Tensor,
+        weight: OptTensor,
+        source_scale: OptTensor,
+        target_scale: OptTensor,
+        edge_weight: OptTensor,
+        dtype: torch.dtype,
     ) -> Tensor:
-        x, weight, source_scale, target_scale, _ = message
         x = as_dense(x)
         adjacency.edges.check_device(x)
         if target_scale is None:

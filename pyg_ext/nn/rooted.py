@@ -8,18 +8,13 @@ from torch_geometric.nn import MaxAggregation, MeanAggregation, MinAggregation, 
 from torch_geometric.typing import Adj, Size
 
 from pyg_ext.fusion.routing import is_transformed
-from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
 from pyg_ext.nn.linear import is_learning, movable_weight, plain_weight, project
-from pyg_ext.nn.summing import SummingLayer, by_node
-from pyg_ext.ops.aggregation import checked_edge_weight
-from pyg_ext.ops.extremes import extremes
+from pyg_ext.nn.summing import SummingLayer
+from pyg_ext.ops.aggregation import checked_edge_weight, extremes, sum_with_own
 from pyg_ext.ops.normalization import degree_power
 from pyg_ext.ops.projection import linear
-from pyg_ext.ops.rooted import is_large, rooted_sum, suits_rooted_sum
-from pyg_ext.ops.structures import Edges
-from pyg_ext.ops.tiny import reads_few_rows
 
 _SIGNS = {MaxAggregation: 1, MinAggregation: -1}
 
@@ -61,45 +56,39 @@ class RootedLayer(SummingLayer):
         if sign and (adjacency.is_matrix or weight is not None or not source.is_cpu):
             obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index' without weights"
         fuses = self._fuses(source, obstacle)
-        gathers = fuses and reads_few_rows(edges, source)
-        fuses = fuses and not (sign and gathers)
-        matrix = movable_weight(lin, source) if fuses and not (sign or gathers) and dtype == source.dtype else None
-        message = Message(source, weight)
-        if matrix is not None:
-            root_weight = _root_weight(root, source) if own is source else None
+        edges.choose_route(source, None if sign else False)
+        moves = fuses and not (sign or edges.is_small or isinstance(root, Tensor)) and dtype == source.dtype
+        if moves and (matrix := movable_weight(lin, source)) is not None:
             # Projected first, all of `source` is kept for the weight's gradient, even rows that no edge reads and that
             # may hold NaN. That is harmless only where the root term reads them too.
-            root_reads = root_weight is not None and (root is root_weight or is_learning(root_weight))
-            may_reorder = root_reads or not is_learning(matrix)
-            in_place = may_reorder and is_large(source)
-            if in_place and root_weight is not None and suits_rooted_sum(message, matrix, root_weight):
-                scale = degree_power(edges, -1, source) if self._averages() else None
-                return rooted_sum(edges, message._replace(row_scale=scale), matrix, lin.bias, root_weight)
-            if not isinstance(root, Tensor):
-                own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
-                out = self._projected_sum(edges, message, matrix, lin.bias, may_reorder)
-                return out if own is None else _add_into(out, own)
+            root_weight = movable_weight(root, source) if own is source else None
+            may_reorder = (root_weight is not None and is_learning(root_weight)) or not is_learning(matrix)
+            narrows = matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
+            own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+            if source.layout != torch.strided or (may_reorder and narrows):
+                out = self._sum(edges, dtype, linear(source, matrix), weight, bias=lin.bias)
+            else:
+                out = linear(self._sum(edges, dtype, source, weight), matrix, lin.bias)
+            return out if own is None else _add_into(out, own)
+
+        is_plain = fuses and not sign and own is source and source.is_cpu and source.dim() == 2 and not edges.is_small
+        if is_plain and isinstance(root, Tensor) and root.shape == (1,) and root.dtype == dtype == source.dtype:
+            scale = degree_power(edges, -1, source) if self._averages() else None
+            return project(lin, sum_with_own(edges, as_dense(source), weight, scale, root))
 
         if not fuses:
             out = self._propagate_pair(x, adjacency, dtype, weights)
         elif sign:
-            out = by_node(as_dense(source), lambda rows: extremes(edges, rows, sign))
+            out = extremes(edges, as_dense(source), sign)
         else:
-            out = self._sum(edges, message, dtype)
+            out = self._sum(edges, dtype, source, weight)
         if isinstance(root, Tensor):
-            return project(lin, out if own is None else out.addcmul(as_dense(own), root))
+            return project(
+                lin,
+                out if own is None else out.addcmul(as_dense(own), root),
+            )
         out = project(lin, out)
         return out if own is None else out + project(root, own)
-
-    def _projected_sum(
-        self, edges: Edges, message: Message, matrix: Tensor, bias: Tensor | None, may_reorder: bool
-    ) -> Tensor:
-        """With `may_reorder`, sums on the narrower side of the projection."""
-        x = message.x
-        narrows = matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
-        if x.layout != torch.strided or (may_reorder and narrows):
-            return self._sum(edges, Message(linear(x, matrix), message.weight), x.dtype, bias)
-        return linear(self._sum(edges, message, x.dtype), matrix, bias)
 
     def _propagate_pair(
         self, x: tuple[Tensor, Tensor | None], adjacency: Adjacency, dtype: torch.dtype, weights: dict[str, Any]
@@ -122,14 +111,6 @@ class RootedLayer(SummingLayer):
                 cast(adjacency.given, torch.long), x=pair, size=size if target is None else None, **weights
             )
         return cast(out, dtype) if is_plain_sum else out
-
-
-def _root_weight(root: Any, x: Tensor) -> Tensor | None:
-    """The root's factor, or its matrix if it has no bias."""
-    if isinstance(root, Tensor):
-        return root
-    weight = movable_weight(root, x)
-    return weight if weight is not None and root.bias is None else None
 
 
 def _check_weight_dtype(lin: Any, x: Tensor, summed: torch.dtype, name: str) -> None:

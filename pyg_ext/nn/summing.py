@@ -1,17 +1,12 @@
 """The fused sum of the layers whose message is a multiple of `x_j`."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from pyg_ext.kernels.interface import Message
 from pyg_ext.nn.adjacency import Adjacency
 from pyg_ext.nn.layer import Layer, as_dense, cast, cast_for_kernel
-from pyg_ext.ops.aggregation import sum_messages
-from pyg_ext.ops.normalization import degree_power
+from pyg_ext.ops.aggregation import inverse_counts, sum_messages
 from pyg_ext.ops.structures import Edges
-from pyg_ext.ops.tiny import is_tiny, tiny_sum
 
 
 class SummingLayer(Layer):
@@ -29,25 +24,20 @@ class SummingLayer(Layer):
             return "with a sparse adjacency, 'fuse' must be on and 'aggr' must be 'sum' or 'mean'"
         return None
 
-    def _sum(self, edges: Edges, message: Message, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
-        """The fused sum or mean of `message.x [..., N, F]`, plus `bias`, as `dtype`."""
-        x, weight, source_scale, target_scale, _ = message
+    def _sum(
+        self,
+        edges: Edges,
+        dtype: torch.dtype,
+        x: Tensor,
+        weight: Tensor | None,
+        source_scale: Tensor | None = None,
+        target_scale: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """The fused `sum_messages`, or their mean, as `dtype`."""
         x = as_dense(x)
-        if is_tiny(edges, x, is_normalized=target_scale is not None):
-            return tiny_sum(edges, Message(x, weight, source_scale, target_scale), self._averages(), bias, dtype)
         x = cast_for_kernel(x, dtype)
         if self._averages():
-            share = degree_power(edges, -1, x)
+            share = inverse_counts(edges, x)
             target_scale = share if target_scale is None else target_scale * share
-        if x.dim() == 2:
-            return cast(sum_messages(edges, Message(x, weight, source_scale, target_scale), bias), dtype)
-        out = by_node(x, lambda rows: sum_messages(edges, Message(rows, weight, source_scale, target_scale)))
-        return cast(out if bias is None else out + bias, dtype)
-
-
-def by_node(x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-    """Applies `reduce`, which takes one row a node, to `x [..., N, F]`."""
-    if x.dim() == 2:
-        return reduce(x)
-    leading = x.movedim(-2, 0)
-    return reduce(leading.flatten(1)).unflatten(1, leading.shape[1:]).movedim(0, -2).contiguous()
+        return cast(sum_messages(edges, x, weight, source_scale, target_scale, bias=bias), dtype)

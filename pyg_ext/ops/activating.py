@@ -1,8 +1,7 @@
 """Batch normalisation, an activation and dropout as one operation. Only a CPU has its kernels."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Activate, Activation, Dropout, Kernels, Norm
 from pyg_ext.ops.dropping import draw_seed
-from pyg_ext.ops.operation import Operation, Tensors, spelled_out, suits_kernels
+from pyg_ext.ops.operation import Gradients, Needed, Operation, Outputs, Tensors, materialized, suits_kernels
 
 
 def normalize_and_activate(
@@ -27,7 +26,7 @@ def normalize_and_activate(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the columns' means and biased variances `[2, F]`: `moments`, or else those of `x [N, F]`."""
     operation = _NormalizeAndActivate(activation, float(dropout), float(eps))
-    output, used = operation(None, x, _seed(x, dropout), weight, bias, moments)
+    output, used = operation(None, _Inputs(x, _seed(x, dropout), weight, bias, moments))
     return output, used.detach()
 
 
@@ -39,69 +38,72 @@ def activate(x: Tensor, activation: Activation, dropout: float, private: bool = 
     operation, seed = _Activate(activation, float(dropout)), _seed(x, dropout)
     if private and x.requires_grad and x.element_size() >= 4 and (kernels := kernels_for(x)) is not None:
         return _FromOutput.apply(x, operation.step(seed), kernels)
-    return operation(None, x, seed)[0]
+    return operation(None, _Inputs(x, seed))[0]
 
 
 def _seed(x: Tensor, dropout: float) -> Tensor | None:
     return draw_seed(x.device) if dropout > 0 else None
 
 
-@dataclass
-class _Activate(Operation):
-    """Takes the tensor and the seed."""
+class _Inputs(NamedTuple):
+    x: Tensor
+    seed: Tensor | None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    moments: Tensor | None = None  # if they are fixed
 
+
+@dataclass
+class _Activate(Operation[_Inputs]):
+    inputs = _Inputs
     activation: Activation
     dropout: float
 
     def step(self, seed: Tensor | None, norm: Norm | None = None) -> Activate:
         return Activate(norm, self.activation, None if seed is None else Dropout(self.dropout, seed))
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return (reference.activate(inputs[0], self.step(inputs[1])),)
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        return (reference.activate(inputs.x, self.step(inputs.seed)),)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        return (kernels.activate(inputs[0], self.step(inputs[1])),), ()
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        return (kernels.activate(inputs.x, self.step(inputs.seed)),), ()
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        return kernels.activate_backward(inputs[0], self.step(inputs[1]), grads[0], None), None
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        return {"x": kernels.activate_backward(inputs.x, self.step(inputs.seed), cast(Tensor, grads[0]), None)}
 
 
 @dataclass
 class _NormalizeAndActivate(_Activate):
-    """Also takes the weight, the bias and fixed moments. The second output, the moments, has no gradient."""
+    """The second output, the moments, has no gradient."""
 
     eps: float
 
-    def _normalizing(self, moments: Tensor, inputs: Sequence[Any]) -> tuple[Activate, Tensor]:
+    def _normalizing(self, moments: Tensor, inputs: _Inputs) -> tuple[Activate, Tensor]:
         """The step, and the inverse of each column's deviation."""
-        _, seed, weight, bias, _ = inputs
         mean, variance = moments.unbind()
         inverse = (variance + self.eps).rsqrt()
-        return self.step(seed, Norm(mean, inverse if weight is None else inverse * weight, bias)), inverse
+        scale = inverse if inputs.weight is None else inverse * inputs.weight
+        return self.step(inputs.seed, Norm(mean, scale, inputs.bias)), inverse
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        moments = reference.moments(inputs[0]) if inputs[4] is None else inputs[4]
-        return reference.activate(inputs[0], self._normalizing(moments, inputs)[0]), moments
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        moments = reference.moments(inputs.x) if inputs.moments is None else inputs.moments
+        return reference.activate(inputs.x, self._normalizing(moments, inputs)[0]), moments
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        moments = kernels.moments(inputs[0]) if inputs[4] is None else inputs[4].clone()
-        return (kernels.activate(inputs[0], self._normalizing(moments, inputs)[0]), moments.clone()), (moments,)
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        moments = kernels.moments(inputs.x) if inputs.moments is None else inputs.moments.clone()
+        return (kernels.activate(inputs.x, self._normalizing(moments, inputs)[0]), moments.clone()), (moments,)
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        x, grad, (step, inverse) = inputs[0], grads[0], self._normalizing(saved[0], inputs)
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        x, grad, (step, inverse) = inputs.x, cast(Tensor, grads[0]), self._normalizing(cast(Tensor, saved[0]), inputs)
         grad_bias, products = kernels.activate_sums(x, step, grad).unbind()
         grad_weight = products * inverse
-        trend = torch.stack([grad_bias, grad_weight * inverse]) / x.size(0) if inputs[4] is None else None
-        grad_x = kernels.activate_backward(x, step, grad, trend) if needed[0] else None
-        return grad_x, None, grad_weight if needed[2] else None, grad_bias.clone() if needed[3] else None, None
+        trend = torch.stack([grad_bias, grad_weight * inverse]) / x.size(0) if inputs.moments is None else None
+        grad_x = kernels.activate_backward(x, step, grad, trend) if "x" in needed else None
+        return {"x": grad_x, "weight": grad_weight, "bias": grad_bias.clone()}
 
     def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
         return outputs[0].to(dtype), outputs[1]  # running statistics may be finer than the data
@@ -120,7 +122,7 @@ class _FromOutput(torch.autograd.Function):
         (step, kernels), (output,) = ctx.call, ctx.saved_tensors
         check_saved([output], ctx.signature)
         if suits_kernels([grad, output]):
-            grad = spelled_out([grad])[0].contiguous()
+            grad = cast(Tensor, materialized([grad])[0]).contiguous()
             kernels.activate_backward_in_place(output, step, grad)
             return grad, None, None
         grad = reference.activate(grad, step._replace(activation=Activation.NONE))

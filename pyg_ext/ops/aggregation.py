@@ -1,21 +1,24 @@
-"""Weighted sums over neighbours."""
+"""Sums, maxima and minima over neighbours."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from pyg_ext.fusion.routing import kernels_for
-from pyg_ext.graph import Csr, EdgeList, Graph
+from pyg_ext.fusion.expression import Value, gather, reduce, where
+from pyg_ext.fusion.formula import Ends, Rows
+from pyg_ext.graph import EdgeList
 from pyg_ext.kernels import reference
-from pyg_ext.kernels.interface import Kernels, Message
 from pyg_ext.ops.arguments import broadcast, check_dense, check_tensor
 from pyg_ext.ops.facts import remember
-from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.generated import Generated
+from pyg_ext.ops.handwritten import HandwrittenSum, SumInputs
+from pyg_ext.ops.operation import Operation, Outputs
 from pyg_ext.ops.structures import Edges
-from pyg_ext.ops.tiny import reads_few_rows, tiny_sum
 
 
 def aggregate(
@@ -48,10 +51,9 @@ def aggregate(
         edge_weight = checked_edge_weight(edge_weight, edge_index)
     if edge_attr is not None:
         check_tensor(edge_attr, "edge_attr", x, edges=edge_index.size(1), features=x.size(1))
-    if reads_few_rows(edges, x):
-        return tiny_sum(edges, Message(x, edge_weight, edge_attr=edge_attr), reduce == "mean", None, x.dtype)
+    edges.choose_route(x)
     target_scale = inverse_counts(edges, x) if reduce == "mean" else None
-    return sum_messages(edges, Message(x, edge_weight, None, target_scale, edge_attr))
+    return sum_messages(edges, x, edge_weight, None, target_scale, edge_attr=edge_attr)
 
 
 def checked_edge_weight(edge_weight: Tensor, edge_index: Tensor) -> Tensor:
@@ -65,19 +67,47 @@ def checked_edge_weight(edge_weight: Tensor, edge_index: Tensor) -> Tensor:
     return edge_weight
 
 
-def sum_messages(edges: Edges, message: Message, bias: Tensor | None = None) -> Tensor:
-    """Each target's sum of messages, plus `bias`. The caller has checked the message's other shapes."""
-    edges.check_sources(message.x)
-    return _Aggregate()(edges, *message, broadcast(bias, "bias", message.x.shape[1:]))[0]
+def sum_messages(
+    edges: Edges,
+    x: Tensor,
+    weight: Tensor | None = None,
+    source_scale: Tensor | None = None,
+    target_scale: Tensor | None = None,
+    *,
+    edge_attr: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Each target's sum of `weight[e] * source_scale[j] * target_scale[i] * x[..., j, :]`, plus `bias`.
+
+    With `edge_attr`, `relu(x[j] + edge_attr[e])` stands in place of `x[j]`. The caller has checked the other shapes.
+    """
+    edges.check_sources(x, -2)
+    bias = broadcast(bias, "bias", x.shape[-1:])
+    if edges.is_small:
+        edges.check_device(x)
+        return reference.aggregate(edges.listed(), x, weight, source_scale, target_scale, edge_attr, bias).to(x.dtype)
+    if x.dim() == 2:
+        return _Sum()(edges, SumInputs(x, weight, source_scale, target_scale, edge_attr, bias))[0]
+    out = _by_node(x, lambda rows: sum_messages(edges, rows, weight, source_scale, target_scale))
+    return out if bias is None else out + bias
+
+
+def sum_with_own(edges: Edges, x: Tensor, weight: Tensor | None, target_scale: Tensor | None, factor: Tensor) -> Tensor:
+    """`sum_messages`, plus `factor [1]` times each node's own `x [N, F]`. It has no hand-written kernel for a GPU."""
+    return _SumWithOwn()(edges, _OwnInputs(x, weight, target_scale, factor))[0]
 
 
 def inverse_counts(edges: Edges, like: Tensor, root: bool = False) -> Tensor:
-    """One over each target's number of edges, or over its square root; 0 if it has none."""
+    """One over each target's number of edges, or over its square root. The root is 0 without edges."""
+
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if edges.is_small and not root:
+        edges.check_device(like)
+        return torch.bincount(edges.listed().target, minlength=edges.num_targets).clamp_(min=1).to(dtype).reciprocal_()
 
     def work_out() -> Tensor:
-        if (kernels := kernels_for(like)) is None:
+        if (kernels := edges.kernels(like)) is None:
             return in_degree(edges, like).pow(-0.5 if root else -1).nan_to_num(posinf=0.0)
-        dtype = torch.promote_types(like.dtype, torch.float32)
         return kernels.inverse_counts(edges.graph(kernels).by_target, dtype, root)
 
     return remember(edges, like, ("inverse counts", root), work_out)
@@ -85,57 +115,104 @@ def inverse_counts(edges: Edges, like: Tensor, root: bool = False) -> Tensor:
 
 def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tensor:
     """Each target's number of edges, or the sum of their weights, in the dtype that sums of `like` are made in."""
-    ones = torch.ones(edges.num_sources, 1, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
-    return sum_messages(edges, Message(ones, weight)).squeeze(1)
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if edges.is_small:
+        edges.check_device(like)
+        weight = like.new_ones(edges.num_edge_ids, dtype=dtype) if weight is None else weight.to(dtype)
+        return weight.new_zeros(edges.num_targets).index_add_(0, edges.listed().target, weight)
+    return sum_messages(edges, torch.ones(edges.num_sources, 1, dtype=dtype, device=like.device), weight).squeeze(1)
+
+
+def extremes(edges: Edges, x: Tensor, sign: int) -> Tensor:
+    """Each column's maximum (`sign` 1) or minimum (-1) of `x [..., N, F]` over a target's edges, or 0 without any.
+
+    Ties share the gradient as they do in PyG.
+    """
+    edges.check_sources(x, -2)
+    if edges.is_small:
+        edges.check_device(x)
+        return reference.extremes(edges.listed(), x, sign)
+    return _by_node(x, lambda rows: _Extremes(sign)(edges, _ExtremeInputs(rows))[0])
+
+
+def _by_node(x: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies `reduction`, which takes one row a node, to `x [..., N, F]`."""
+    if x.dim() == 2:
+        return reduction(x)
+    leading = x.movedim(-2, 0)
+    return reduction(leading.flatten(1)).unflatten(1, leading.shape[1:]).movedim(0, -2).contiguous()
 
 
 @dataclass
-class _Aggregate(Operation):
-    """Takes the fields of a `Message`, then the bias."""
+class _Sum(Generated[SumInputs]):
+    inputs = SumInputs
+    rows = Rows.SOURCES, Rows.EDGES, Rows.SOURCES, Rows.TARGETS, Rows.EDGES, Rows.SHARED
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return (reference.aggregate(edges, Message(*inputs[:5]), inputs[5]),)
+    @staticmethod
+    def formula(ends: Ends, values: Sequence[Value | None], shape: tuple[int, ...], option: int) -> Sequence[Value]:
+        x, weight, source_scale, target_scale, edge_attr, bias = values
+        sent = gather(cast(Value, x), ends.source)
+        if edge_attr is not None:
+            sent = where(sent + edge_attr <= 0, 0, sent + edge_attr)
+        scales = source_scale and gather(source_scale, ends.source), target_scale and gather(target_scale, ends.target)
+        if factors := [factor for factor in (weight, *scales) if factor is not None]:
+            sent = sent * functools.reduce(operator.mul, factors)
+        total = reduce("sum", sent, ends.target)
+        return [total if bias is None else total + bias]
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        return (kernels.aggregate(graph.by_target, Message(*inputs[:5]), inputs[5]),), ()
+    def handwritten(self) -> Operation[SumInputs]:
+        return HandwrittenSum()
 
-    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
-        linear_in_x = inputs[4] is None and not any(needed[1:4])
-        return (0, 5) if linear_in_x else (5,)
+    def for_reference(self, inputs: SumInputs) -> SumInputs:
+        return inputs  # it widens only the rows that it reads
 
-    def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        (grad,), message = grads, Message(*inputs[:5])
-        _, weight, source_scale, target_scale, edge_attr = message
-        by_target, by_source = graph.by_target, graph.by_source
-        assert by_source is not None
-        grad_x = grad_weight = grad_source_scale = grad_target_scale = grad_attr = None
-        if any(needed[1:4]) or edge_attr is not None:
-            dots, grad_weight, grad_attr = kernels.edge_gradients(graph, message, grad)
-            weighted = dots if weight is None else dots * weight
-            if needed[2]:
-                grad_source_scale = _sum_products(kernels, by_source, weighted, target_scale)
-            if needed[3]:
-                grad_target_scale = _sum_products(kernels, by_target, weighted, source_scale)
-        if needed[0] and grad_attr is not None:
-            grad_x = kernels.aggregate(by_source.over_edges(), Message(grad_attr))
-        elif needed[0]:
-            grad_x = kernels.aggregate(by_source, Message(grad, weight, target_scale, source_scale))
-        grad_bias = kernels.column_sums(grad) if needed[5] else None
+
+class _OwnInputs(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    target_scale: Tensor | None
+    factor: Tensor
+
+
+@dataclass
+class _SumWithOwn(Generated[_OwnInputs]):
+    inputs = _OwnInputs
+    rows = Rows.SOURCES, Rows.EDGES, Rows.TARGETS, Rows.SHARED
+    is_square = True
+
+    @staticmethod
+    def formula(ends: Ends, values: Sequence[Value | None], shape: tuple[int, ...], option: int) -> Sequence[Value]:
+        x, weight, target_scale, factor = values
+        (total,) = _Sum.formula(ends, (x, weight, None, target_scale, None, None), shape, option)
+        return [total + cast(Value, x) * cast(Value, factor)]
+
+    def reference(self, edges: EdgeList, inputs: _OwnInputs) -> Outputs:
         return (
-            grad_x,
-            grad_weight if needed[1] else None,
-            grad_source_scale,
-            grad_target_scale,
-            grad_attr,
-            grad_bias,
+            reference.aggregate(edges, inputs.x, inputs.weight, None, inputs.target_scale) + inputs.factor * inputs.x,
         )
 
 
-def _sum_products(kernels: Kernels, rows: Csr, per_edge: Tensor, per_neighbor: Tensor | None) -> Tensor:
-    if per_neighbor is None:
-        return kernels.aggregate(rows.over_edges(), Message(per_edge.unsqueeze(1))).squeeze(1)
-    return kernels.aggregate(rows, Message(per_neighbor.unsqueeze(1), per_edge)).squeeze(1)
+class _ExtremeInputs(NamedTuple):
+    x: Tensor
+
+
+@dataclass
+class _Extremes(Generated[_ExtremeInputs]):
+    inputs = _ExtremeInputs
+    rows = (Rows.SOURCES,)
+    sign: int
+
+    @staticmethod
+    def formula(ends: Ends, values: Sequence[Value | None], shape: tuple[int, ...], option: int) -> Sequence[Value]:
+        (x,), sign = values, option
+        return [reduce("max" if sign > 0 else "min", gather(cast(Value, x), ends.source), ends.target)]
+
+    @property
+    def option(self) -> int:
+        return self.sign
+
+    def reference(self, edges: EdgeList, inputs: _ExtremeInputs) -> Outputs:
+        return (reference.extremes(edges, inputs.x, self.sign),)
+
+    def for_reference(self, inputs: _ExtremeInputs) -> _ExtremeInputs:
+        return inputs

@@ -1,11 +1,13 @@
 """The position of the greatest score within segments."""
 
+from typing import cast
+
 from torch import Tensor
 
 from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.kernels import reference
 from pyg_ext.ops.arguments import check_tensor
-from pyg_ext.ops.operation import spelled_out
+from pyg_ext.ops.operation import materialized
 from pyg_ext.ops.segmenting import segments
 
 
@@ -20,6 +22,6 @@ def segment_argmax(
     check_tensor(src, "src", src, elements=None, columns=None)
     src, groups = src.detach(), segments(src, index, ptr, num_segments)
     if src.is_cpu and (kernels := kernels_for(src)) is not None:
-        (src,) = spelled_out([src if src.element_size() >= 4 else src.float()])
+        src = cast(Tensor, materialized([src if src.element_size() >= 4 else src.float()])[0])
         return kernels.segment_argmax(groups.graph(kernels).by_target, src)
     return reference.segment_argmax(groups.listed(), src)

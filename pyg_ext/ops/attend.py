@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.kernels.interface import Score
 from pyg_ext.ops.arguments import check_tensor
 from pyg_ext.ops.attention import softmax_and_sum
 from pyg_ext.ops.structures import Padded
@@ -51,7 +51,7 @@ def attend(
 
     key = context.flatten(0, 1)
     value = key if value is context else value.flatten(0, 1)
-    score = Score(Form.DOT, 1.0, key, query, None if bias is None else bias.flatten(0, 1))
+    score = Score(1.0, key, query, None if bias is None else bias.flatten(0, 1))
     output, weights = softmax_and_sum(Padded(visible), score, value, with_weights=return_weight)
     return output if weights is None else (weights.view(sequences, positions, queries).mT.contiguous(), output)
 

@@ -1,38 +1,26 @@
 """The softmax-and-sum that GAT, GATv2 and pointer attention share. They differ only in the score."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from pyg_ext.fusion.expression import Value, apply, detach, fold_inner, gather, reduce, where
+from pyg_ext.fusion.formula import Ends, Rows, variable
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
-from pyg_ext.kernels.interface import Dropout, Form, Kernels, Message, Score
+from pyg_ext.kernels.interface import Dropout, Kernels, Score
 from pyg_ext.ops.arguments import broadcast
 from pyg_ext.ops.dropping import draw_seed
-from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.generated import Generated, by_head
+from pyg_ext.ops.handwritten import HandwrittenNodeScores, ScoreInputs
+from pyg_ext.ops.operation import Gradients, Needed, Operation, Outputs, Tensors
 from pyg_ext.ops.structures import Structure
 
-
-class _Promise(threading.local):
-    outputs_stay = False
-
-
-_promise = _Promise()
-
-
-@contextmanager
-def outputs_stay() -> Iterator[None]:
-    """Promises that nobody writes into the outputs of this block's attention. Backward then needs no copy of them."""
-    previous, _promise.outputs_stay = _promise.outputs_stay, True
-    try:
-        yield
-    finally:
-        _promise.outputs_stay = previous
+_SLOPE, _THRESHOLD, _SCALE, _FLOOR = map(variable, range(4))
 
 
 def softmax_and_sum(
@@ -49,127 +37,182 @@ def softmax_and_sum(
     With `score_from_value`, `score.source` and `score.target` are GAT's two vectors `[H, C]`, and the node scores
     are their dot products with `value`. That saves a tensor and a pass over it in backward.
     """
-    kind = _ScoredAttention if score_from_value else _Attention
-    keeps_output = not torch.compiler.is_compiling() and _promise.outputs_stay and value.is_cpu and not with_weights
-    operation = kind(score.form, float(score.factor), float(dropout), with_weights, keeps_output)
-    seed = draw_seed(value.device) if dropout > 0 else None
-    _, _, source, target, edge, vector = score
-    by_head = value.shape[1:]
+    factor, source, target, edge, vector = score
+    shape = value.shape[1:]
     if score_from_value:
-        source, target = broadcast(source, "att_src", by_head), broadcast(target, "att_dst", by_head)
-    vector, bias = broadcast(vector, "att", by_head), broadcast(bias, "bias", by_head)
-    outputs = operation(structure, value, source, target, edge, vector, bias, seed)
+        source, target = broadcast(source, "att_src", shape), broadcast(target, "att_dst", shape)
+    seed = draw_seed(value.device) if dropout > 0 else None
+    inputs = _Inputs(value, source, target, edge, broadcast(vector, "att", shape), broadcast(bias, "bias", shape), seed)
+    # A generated kernel takes three launches each way. Over short sequences, those are most of the time.
+    kind = _Attention if value.dim() == 2 else _ScoredGraphAttention if score_from_value else _GraphAttention
+    outputs = kind(float(factor), float(dropout), with_weights)(structure, inputs)
     return outputs[0], outputs[1] if with_weights else None
 
 
 def node_scores(x: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     """`(x * vector).sum(-1)` for `x [N, H, C]` and each of one or two vectors `[H, C]`, in at least float32."""
-    return _NodeScores()(None, x, *[broadcast(vector, "att", x.shape[1:]) for vector in vectors])
+    return _NodeScores()(None, ScoreInputs(x, *[broadcast(vector, "att", x.shape[1:]) for vector in vectors]))
+
+
+class _Inputs(NamedTuple):
+    value: Tensor
+    source: Tensor | None
+    target: Tensor
+    edge: Tensor | None
+    vector: Tensor | None
+    bias: Tensor | None
+    seed: Tensor | None
 
 
 @dataclass
-class _Attention(Operation):
-    """Takes the value; the source, target, edge and vector of a `Score`; the bias; the seed of dropout."""
+class _Attention(Operation[_Inputs]):
+    """On hand-written kernels."""
 
-    form: Form
+    inputs = _Inputs
     factor: float
     dropout: float
     with_weights: bool
-    keeps_output: bool
 
-    def _unpack(self, inputs: Sequence[Any]) -> tuple[Tensor, Score, Tensor | None, Dropout | None]:
-        value, source, target, edge, vector, bias, seed = inputs
-        score = Score(self.form, self.factor, source, target, edge, vector)
-        return value, score, bias, None if seed is None else Dropout(self.dropout, seed)
+    def _score(self, inputs: _Inputs) -> Score:
+        return Score(self.factor, inputs.source, inputs.target, inputs.edge, inputs.vector)
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        value, score, bias, dropout = self._unpack(inputs)
-        output, weights = reference.attention(edges, score, value, bias, dropout)
+    def _dropout(self, inputs: _Inputs) -> Dropout | None:
+        return None if inputs.seed is None else Dropout(self.dropout, inputs.seed)
+
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        output, weights = reference.attention(
+            edges, self._score(inputs), inputs.value, inputs.bias, self._dropout(inputs)
+        )
         # A copy, because users write into outputs and backward needs the weights.
         return (output, edges.by_id(weights.clone())) if self.with_weights else (output,)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        value, score, bias, dropout = self._unpack(inputs)
-        copies = for_backward and not self.keeps_output
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        call = graph, self._score(inputs), inputs.value, inputs.bias, self._dropout(inputs)
         output, unbiased, stats, weights = kernels.attention(
-            graph, score, value, bias, dropout, for_backward=copies, with_weights=self.with_weights
+            *call, for_backward=bool(needed), with_weights=self.with_weights
         )
         if weights is None:
-            return (output,), (output if self.keeps_output else unbiased, stats, None)
-        return (output, weights), (unbiased, stats, weights.clone() if for_backward else None)
+            return (output,), (unbiased, stats, None)
+        return (output, weights), (unbiased, stats, weights.clone() if needed else None)
 
-    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
-        return () if self.keeps_output else (5,)
+    def unread(self, needed: Needed, inputs: _Inputs) -> Collection[str]:
+        return ("bias",)
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        value, score, bias, dropout = self._unpack(inputs)
-        unbiased, stats, weights = saved
-        grad = torch.zeros_like(unbiased) if grads[0] is None else grads[0]
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        unbiased, stats, weights = cast(Sequence[Tensor], saved)
+        grad = unbiased.new_zeros(stats.size(0), *unbiased.shape[1:]) if grads[0] is None else grads[0]
         grad_weights = grads[1] if self.with_weights else None
         weights_term = None
         if grad_weights is not None:
-            products = weights.to(stats.dtype) * grad_weights
-            weights_term = kernels.aggregate(graph.by_target.over_edges(), Message(products))
-        elif self.keeps_output and bias is not None:  # `unbiased` holds the bias after all: take its part back out
-            (weights_term,) = kernels.node_scores(grad, (-bias,))
-        gradients = kernels.attention_backward(
-            graph,
-            score,
-            value,
-            dropout,
-            unbiased,
-            stats,
-            grad,
-            grad_weights,
-            weights_term,
-            with_edge=needed[3],
-        )
-        return *gradients, kernels.column_sums(grad) if needed[5] else None, None
+            weights_term = kernels.segment_sums(graph.by_target, weights.to(stats.dtype) * grad_weights)
+        call = graph, self._score(inputs), inputs.value, self._dropout(inputs), unbiased, stats
+        found = kernels.attention_backward(*call, grad, grad_weights, weights_term, with_edge="edge" in needed)
+        return {**found._asdict(), "bias": kernels.column_sums(grad) if "bias" in needed else None}
 
 
 @dataclass
 class _ScoredAttention(_Attention):
     """Node scores and attention in one step."""
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return super().reference(edges, inputs[0], *reference.node_scores(inputs[0], inputs[1:3]), *inputs[3:])
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        return super().reference(edges, _with_scores(inputs, reference.node_scores(inputs.value, _vectors(inputs))))
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        scores = kernels.node_scores(inputs[0], inputs[1:3])
-        outputs, saved = super().forward(kernels, graph, for_backward, inputs[0], *scores, *inputs[3:])
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        scores = kernels.node_scores(inputs.value, _vectors(inputs))
+        outputs, saved = super().forward(kernels, graph, needed, _with_scores(inputs, scores))
         return outputs, (*scores, *saved)
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        found: Any = super().backward(kernels, graph, needed, grads, saved[2:], inputs[0], *saved[:2], *inputs[3:])
-        return *kernels.node_scores_backward(inputs[0], inputs[1:3], found[1:3], into=found[0]), *found[3:]
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        found = super().backward(kernels, graph, needed, grads, saved[2:], _with_scores(inputs, saved[:2]))
+        of_scores = cast(tuple[Tensor, ...], (found["source"], found["target"]))
+        value, source, target = kernels.node_scores_backward(inputs.value, _vectors(inputs), of_scores, found["value"])
+        return {**found, "value": value, "source": source, "target": target}
+
+
+def _vectors(inputs: _Inputs) -> tuple[Tensor, ...]:
+    return cast(Tensor, inputs.source), inputs.target
+
+
+def _with_scores(inputs: _Inputs, scores: Tensors) -> _Inputs:
+    return _Inputs(
+        inputs.value, scores[0], cast(Tensor, scores[1]), inputs.edge, inputs.vector, inputs.bias, inputs.seed
+    )
 
 
 @dataclass
-class _NodeScores(Operation):
-    """Takes the features, then the vectors."""
+class _GraphAttention(Generated[_Inputs]):
+    inputs = _Inputs
+    rows = Rows.SOURCES, Rows.SOURCES, Rows.TARGETS, Rows.EDGES, Rows.SHARED, Rows.SHARED, Rows.SHARED
+    factor: float
+    dropout: float
+    with_weights: bool
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return reference.node_scores(inputs[0], inputs[1:])
+    @staticmethod
+    def formula(ends: Ends, values: Sequence[Value | None], shape: tuple[int, ...], option: int) -> Sequence[Value]:
+        (value, source, target, edge, vector, bias, seed), heads, with_weights = values, shape[0], option
+        assert value is not None
+        assert target is not None
+        if target.length == Rows.SHARED:
+            source, target = fold_inner(value * cast(Value, source), heads), fold_inner(value * target, heads)
+        sent = gather(value, ends.source)
+        joined = (sent if source is None else gather(source, ends.source)) + gather(target, ends.target)
+        joined = joined if edge is None else joined + edge
+        score = joined * where(joined > 0, 1, _SLOPE)
+        score = score if vector is None else fold_inner(score * vector, heads)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        return kernels.node_scores(inputs[0], inputs[1:]), ()
+        # Scores that are all -inf have nothing to shift by, and their weights are zero.
+        greatest = reduce("max", detach(score), ends.target)
+        shifted = score - gather(where(apply("eq", greatest, -math.inf), 0, greatest), ends.target)
+        power = apply("exp", where(shifted < _FLOOR, -math.inf, shifted))
+        total = reduce("sum", power, ends.target)
+        is_empty = apply("eq", total, 0)
+        inverse = where(is_empty, 0, 1 / where(is_empty, 1, total))
+        if seed is not None:
+            power = power * ((Value("noise", (seed,), Rows.EDGES, heads) >= _THRESHOLD) * _SCALE)
+        output = reduce("sum", power * sent, ends.target) * inverse
+        return [output if bias is None else output + bias, power * gather(inverse, ends.target)][: 1 + with_weights]
 
-    def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        x = inputs[0]
-        grads = tuple(x.new_zeros(x.shape[:2]) if grad is None else grad for grad in grads)
-        return kernels.node_scores_backward(x, inputs[1:], grads, into=None)
+    @property
+    def option(self) -> int:
+        return self.with_weights
 
-    def narrowed(self, outputs: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    def numbers(self, like: Tensor) -> Sequence[float]:
+        dropout = Dropout(self.dropout, like)
+        # Weights below exp(floor) are 0, well before their products turn subnormal and slow.
+        return self.factor, dropout.threshold, dropout.scale, -650 if like.dtype == torch.float64 else -70
+
+    def shaped(self, matrices: Sequence[Tensor], inputs: _Inputs) -> Outputs:
+        return by_head(matrices[0], inputs.value), *matrices[1:]
+
+    def handwritten(self) -> Operation[_Inputs]:
+        return (_ScoredAttention if self.is_square else _Attention)(self.factor, self.dropout, self.with_weights)
+
+    def unread(self, needed: Needed, inputs: _Inputs) -> Collection[str]:
+        return ("bias",)  # a second derivative starts again from all the others
+
+
+@dataclass
+class _ScoredGraphAttention(_GraphAttention):
+    rows = Rows.SOURCES, Rows.SHARED, Rows.SHARED, *_GraphAttention.rows[3:]
+    is_square = True
+
+
+@dataclass
+class _NodeScores(Generated[ScoreInputs]):
+    inputs = ScoreInputs
+    rows = Rows.SOURCES, Rows.SHARED, Rows.SHARED
+
+    @staticmethod
+    def formula(ends: Ends, values: Sequence[Value | None], shape: tuple[int, ...], option: int) -> Sequence[Value]:
+        (x, *vectors), heads = values, shape[0]
+        return [fold_inner(cast(Value, x) * vector, heads) for vector in vectors if vector is not None]
+
+    def handwritten(self) -> Operation[ScoreInputs]:
+        return HandwrittenNodeScores()
+
+    def narrowed(self, outputs: Outputs, dtype: torch.dtype) -> Outputs:
         return outputs  # scores go into an exponent, where half precision is too coarse

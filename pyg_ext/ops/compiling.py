@@ -26,12 +26,12 @@ _CALL = "str operation, float[] options, str structure, Tensor? index, SymInt[] 
 _GRADIENTS = "bool[] needed, Tensor[] grads, Tensor[] saved, str saved_kinds, SymInt[] saved_sizes"
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # they wait for the device, and keep tensors in the cache
 
-torch.library.define("pyg_ext::forward", f"({_CALL}, bool for_backward) -> (Tensor[], Tensor[])", tags=_TAGS)
+torch.library.define("pyg_ext::forward", f"({_CALL}, bool[] needed) -> (Tensor[], Tensor[])", tags=_TAGS)
 torch.library.define("pyg_ext::backward", f"({_CALL}, {_GRADIENTS}) -> Tensor[]", tags=_TAGS)
 
 
 def run_compiled(
-    operation: Any, structure: Structure | None, for_backward: bool, inputs: Sequence[Tensor | None]
+    operation: Any, structure: Structure | None, needed: list[bool], inputs: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
     values = [getattr(operation, field.name) for field in dataclasses.fields(operation)]
     options = [guard_scalar(float(value.value if isinstance(value, Enum) else value)) for value in values]
@@ -39,7 +39,7 @@ def run_compiled(
     if structure is not None:
         sizes = [_NO_SIZE if size is None else size for size in structure.sizes]
         where = type(structure).__name__, structure.index, sizes
-    return _run(type(operation).__name__, options, *where, list(inputs), for_backward)
+    return _run(type(operation).__name__, options, *where, list(inputs), needed)
 
 
 def _rebuild(name: str, options: list[float], kind: str, index: Tensor | None, sizes: list[int]) -> tuple[Any, Any]:
@@ -48,6 +48,10 @@ def _rebuild(name: str, options: list[float], kind: str, index: Tensor | None, s
     if index is None:
         return operation, None
     return operation, _STRUCTURES[kind](index, *(None if size == _NO_SIZE else size for size in sizes))
+
+
+def _named(operation: Any, needed: Sequence[bool], inputs: Sequence[Tensor | None]) -> tuple[list[str], Any]:
+    return [name for name, flag in zip(operation.names, needed, strict=True) if flag], operation.inputs(*inputs)
 
 
 def _graph(structure: Structure | None, kernels: Kernels) -> Graph | None:
@@ -65,19 +69,21 @@ def _packed(outputs: Sequence[Tensor], saved: Sequence[Tensor | None]) -> tuple[
 
 @torch.library.impl("pyg_ext::forward", ("cpu", "cuda"))
 def _forward(*call: Any) -> tuple[list[Tensor], list[Tensor]]:
-    (operation, structure), (inputs, for_backward) = _rebuild(*call[:5]), call[5:]
+    (operation, structure), (inputs, needed) = _rebuild(*call[:5]), call[5:]
     kernels = routing.load_kernels(inputs[0].device.type)
-    return _packed(*operation.forward(kernels, _graph(structure, kernels), for_backward, *inputs))
+    return _packed(*operation.forward(kernels, _graph(structure, kernels), *_named(operation, needed, inputs)))
 
 
 @torch.library.register_fake("pyg_ext::forward")
 def _forward_shapes(*call: Any) -> tuple[list[Tensor], list[Tensor]]:
-    (operation, structure), (inputs, for_backward) = _rebuild(*call[:5]), call[5:]
+    (operation, structure), (inputs, needed) = _rebuild(*call[:5]), call[5:]
     graph = None
     if structure is not None:
-        rows = Csr(structure.index.new_empty(structure.num_rows + 1), None, None, structure.num_edge_ids)
-        graph = Graph(rows, None, structure.num_edge_ids)
-    return _packed(*operation.forward(shapes, graph, for_backward, *inputs))
+        rows = Csr(structure.index.new_empty(structure.num_rows + 1), structure.index, None, structure.num_edge_ids)
+        sources = getattr(structure, "num_sources", 0)
+        transposed = Csr(structure.index.new_empty(sources + 1), structure.index, None, structure.num_edge_ids)
+        graph = Graph(rows, transposed, structure.num_edge_ids)
+    return _packed(*operation.forward(shapes, graph, *_named(operation, needed, inputs)))
 
 
 @torch.library.impl("pyg_ext::backward", ("cpu", "cuda"))
@@ -87,9 +93,12 @@ def _backward(*call: Any) -> list[Tensor]:
     operation, structure = _rebuild(*call[:5])
     kernels = routing.load_kernels(inputs[0].device.type)
     saved = [None if x.dtype == torch.bool else x for x in saved]
-    found = operation.backward(kernels, _graph(structure, kernels), needed, grads, saved, *inputs)
-    found = [grad.to(x.dtype).contiguous() for grad, x, need in zip(found, inputs, needed, strict=True) if need]
-    return [grad.clone() if grad.storage_offset() else grad for grad in found]  # Inductor relies on alignment
+    names, inputs = _named(operation, needed, inputs)
+    found = operation.backward(kernels, _graph(structure, kernels), names, grads, saved, inputs)
+    results = [found[name].to(x.dtype).contiguous().view(x.shape) for name in names for x in [getattr(inputs, name)]]
+    # Inductor relies on alignment, and on no two results sharing memory.
+    addresses = [grad.data_ptr() for grad in (*grads, *results)]
+    return [grad.clone() if grad.storage_offset() or addresses.count(grad.data_ptr()) > 1 else grad for grad in results]
 
 
 @torch.library.register_fake("pyg_ext::backward")
@@ -101,7 +110,7 @@ def _backward_shapes(*call: Any) -> list[Tensor]:
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        outputs, saved = torch.ops.pyg_ext.forward(*call, inputs, True)
+        outputs, saved = torch.ops.pyg_ext.forward(*call, inputs, ctx.needs_input_grad[1:])
         name, options, kind, index, sizes = call
         ctx.call, ctx.num_inputs = (name, options, kind, sizes), len(inputs)
         ctx.signature = signature_of([index, *inputs, *saved])
@@ -118,5 +127,5 @@ class _Differentiable(torch.autograd.Function):
 
 @torch.compiler.allow_in_graph
 def _run(*call: Any) -> tuple[Tensor, ...]:
-    inputs, for_backward = call[5:]
-    return _Differentiable.apply(call[:5], *inputs) if for_backward else tuple(torch.ops.pyg_ext.forward(*call)[0])
+    inputs, needed = call[5:]
+    return _Differentiable.apply(call[:5], *inputs) if any(needed) else tuple(torch.ops.pyg_ext.forward(*call)[0])

@@ -1,8 +1,8 @@
 """Dropout in one pass, with no stored mask."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Dropout, Kernels
 from pyg_ext.ops.arguments import check_probability
-from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.operation import Gradients, Needed, Operation, Outputs, Tensors
 from pyg_ext.ops.sparse import entries, with_values
 
 _MIN_VALUES = 4096  # below this, torch's lower overhead wins on a CPU
@@ -41,7 +41,7 @@ def _dropout(input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     elif _is_left_to_torch(input):
         return torch.nn.functional.dropout(input, p, True, inplace)
     else:
-        (dropped,) = _Dropout(float(p))(None, input, draw_seed(input.device))
+        (dropped,) = _Dropout(float(p))(None, _Inputs(input, draw_seed(input.device)))
     return input.copy_(dropped) if inplace else dropped
 
 
@@ -59,24 +59,26 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**31, (2,), device=device)
 
 
-@dataclass
-class _Dropout(Operation):
-    """Takes the tensor and the seed."""
+class _Inputs(NamedTuple):
+    x: Tensor
+    seed: Tensor
 
+
+@dataclass
+class _Dropout(Operation[_Inputs]):
+    inputs = _Inputs
     probability: float
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return (reference.dropout(inputs[0], Dropout(self.probability, inputs[1])),)
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        return (reference.dropout(inputs.x, Dropout(self.probability, inputs.seed)),)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        return (kernels.dropout(inputs[0], Dropout(self.probability, inputs[1])),), ()
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        return (kernels.dropout(inputs.x, Dropout(self.probability, inputs.seed)),), ()
 
-    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
-        return (0,)
+    def unread(self, needed: Needed, inputs: _Inputs) -> Collection[str]:
+        return ("x",)
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        return kernels.dropout(grads[0], Dropout(self.probability, inputs[1])), None
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        return {"x": kernels.dropout(cast(Tensor, grads[0]), Dropout(self.probability, inputs.seed))}

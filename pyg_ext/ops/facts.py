@@ -6,7 +6,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.ops.structures import Edges
 
 Fact = TypeVar("Fact")
@@ -15,7 +14,7 @@ Fact = TypeVar("Fact")
 def remember(edges: Edges, like: Tensor, name: Hashable, work_out: Callable[[], Fact]) -> Fact:
     """Returns `work_out()`, which may rely on valid indices, and whose result must share no memory with them."""
     edges.check_device(like)
-    kernels = kernels_for(like)
+    kernels = edges.kernels(like)
     if kernels is None:
         edges.check_if_readable()
         return work_out()

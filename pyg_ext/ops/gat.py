@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.fusion.routing import is_small
+from pyg_ext.kernels.interface import Score
 from pyg_ext.ops.arguments import check_dense, check_probability, check_tensor
 from pyg_ext.ops.attention import softmax_and_sum
 from pyg_ext.ops.structures import Edges
-from pyg_ext.ops.tiny import reads_few_rows
 
 
 def graph_attention(
@@ -47,13 +47,13 @@ def graph_attention(
     edges = Edges(edge_index, num_sources, score_dst.size(0))
     if score_edge is not None:
         check_tensor(score_edge, "score_edge", value, edges=edges.num_edge_ids, heads=heads)
-    if reads_few_rows(edges, value):
+    if is_small(value, edges.num_edge_ids, num_sources, None):
         edges.check_device(value)
         edges.check_if_readable()
         source, target = (end.long() for end in edges.ends())
         value, score_src = value.index_select(0, source), score_src.index_select(0, source)
         own_rows = torch.arange(source.size(0), device=source.device)
         edges = Edges(torch.stack([own_rows, target]), source.size(0), edges.num_targets)
-    score = Score(Form.ADDITIVE, negative_slope, score_src, score_dst, score_edge)
+    score = Score(negative_slope, score_src, score_dst, score_edge)
     output, weights = softmax_and_sum(edges, score, value, None, dropout if training else 0.0, return_weights)
     return output if weights is None else (output, weights)

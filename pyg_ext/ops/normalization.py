@@ -6,14 +6,11 @@ from torch import Tensor
 from pyg_ext.fusion.routing import is_transformed
 from pyg_ext.ops.aggregation import in_degree, inverse_counts
 from pyg_ext.ops.structures import Edges
-from pyg_ext.ops.tiny import is_tiny, tiny_degree
 
 
 def degree_power(edges: Edges, exponent: float, like: Tensor, weight: Tensor | None = None) -> Tensor:
     """Each target's weighted in-degree to the power -1 or -0.5, or 0, with a zero gradient, where that degree is 0."""
-    if is_tiny(edges, like, is_normalized=True):
-        return _checked_power(tiny_degree(edges, like, weight), exponent)
-    if weight is not None:
+    if weight is not None or edges.is_small:
         return _checked_power(in_degree(edges, like, weight), exponent)
     return inverse_counts(edges, like, root=exponent == -0.5)
 

@@ -1,18 +1,18 @@
 """The dense half of a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from pyg_ext.fusion.routing import kernel_obstacle, load_kernels, reason_for_stock
 from pyg_ext.graph import EdgeList, Graph
-from pyg_ext.kernels.interface import Kernels, Message
+from pyg_ext.kernels.interface import Kernels
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.arguments import broadcast
-from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.operation import Gradients, Needed, Operation, Outputs, Tensors
 from pyg_ext.ops.sparse import entries
 from pyg_ext.ops.structures import Edges
 
@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             return torch.nn.functional.linear(x, weight, bias)
         index, values = entries(x)
         edges = Edges(index, x.size(1), x.size(0), source_row=1)
-        return sum_messages(edges, Message(weight.t(), values), bias)
+        return sum_messages(edges, weight.t(), values, bias=bias)
     if (
         x.is_cpu
         and x.dim() == 2
@@ -38,7 +38,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and x.element_size() >= 4
         and not torch.is_autocast_enabled("cpu")
     ):
-        return _Linear()(None, x, weight, broadcast(bias, "bias", weight.shape[:1]))[0]
+        return _Linear()(None, _Inputs(x, weight, broadcast(bias, "bias", weight.shape[:1])))[0]
     return torch.nn.functional.linear(x, weight, bias)
 
 
@@ -46,26 +46,32 @@ def _is_large(x: Tensor, weight: Tensor) -> bool:
     return x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= load_kernels("cpu").MIN_MATMUL_WORK
 
 
+class _Inputs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
 @dataclass
-class _Linear(Operation):
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+class _Linear(Operation[_Inputs]):
+    inputs = _Inputs
+
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
         return (torch.nn.functional.linear(*inputs),)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        x, weight, bias = inputs
-        return (kernels.matmul(x, weight.t(), bias),), ()
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        return (kernels.matmul(inputs.x, inputs.weight.t(), inputs.bias),), ()
 
-    def unread(self, needed: Sequence[bool], *inputs: Any) -> tuple[int, ...]:
-        return *(at for at in (0, 1) if not needed[1 - at]), 2  # each factor serves only the other's gradient
+    def unread(self, needed: Needed, inputs: _Inputs) -> Collection[str]:
+        # Each factor serves only the other's gradient.
+        return ["bias", *(name for name, other in (("x", "weight"), ("weight", "x")) if other not in needed)]
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        (x, weight, _), (grad,) = inputs, grads
-        return (
-            kernels.matmul(grad, weight) if needed[0] else None,
-            kernels.matmul(grad.t(), x) if needed[1] else None,
-            kernels.column_sums(grad) if needed[2] else None,
-        )
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        grad = cast(Tensor, grads[0])
+        return {
+            "x": kernels.matmul(grad, inputs.weight) if "x" in needed else None,
+            "weight": kernels.matmul(grad.t(), inputs.x) if "weight" in needed else None,
+            "bias": kernels.column_sums(grad) if "bias" in needed else None,
+        }

@@ -1,18 +1,17 @@
 """Dot-product attention over sequences of different lengths, without padding."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels import reference
-from pyg_ext.kernels.interface import Form, Kernels, Score
+from pyg_ext.kernels.interface import Kernels, Score
 from pyg_ext.ops.arguments import check_tensor
 from pyg_ext.ops.attention import softmax_and_sum
-from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.operation import Gradients, Needed, Operation, Outputs, Tensors
 from pyg_ext.ops.segmenting import segments
 from pyg_ext.ops.structures import Structure
 
@@ -50,14 +49,14 @@ def ragged_attention(
         check_tensor(score_bias, "score_bias", query, elements=key.size(0), queries=query.size(1))
         if torch.is_grad_enabled():  # Backward reads it again, and a decoder may have edited its own by then.
             score_bias = score_bias.clone()
-    score = Score(Form.DOT, scale, key, query, score_bias)
+    score = Score(scale, key, query, score_bias)
     output, weights = softmax_and_sum(sequences, score, value, with_weights=return_weights)
     return output if weights is None else (output, weights)
 
 
 def ragged_scores(query: Tensor, key: Tensor, batch: Tensor | None = None, ptr: Tensor | None = None) -> Tensor:
     """The dot products of `ragged_attention` alone, `[T, M]`."""
-    return _Scores()(_sequences(query, key, batch, ptr), query, key)[0]
+    return _Scores()(_sequences(query, key, batch, ptr), _Inputs(query, key))[0]
 
 
 def sole_sequence(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | None) -> Tensor | None:
@@ -77,19 +76,23 @@ def _sequences(query: Tensor, key: Tensor, batch: Tensor | None, ptr: Tensor | N
     return sequences
 
 
-@dataclass
-class _Scores(Operation):
-    """Takes the queries and the keys."""
+class _Inputs(NamedTuple):
+    query: Tensor
+    key: Tensor
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
+
+@dataclass
+class _Scores(Operation[_Inputs]):
+    inputs = _Inputs
+
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
         return (edges.by_id(reference.segment_dots(edges, *inputs)),)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
         return (kernels.segment_dots(graph.by_target, *inputs),), ()
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        return kernels.segment_dots_backward(graph.by_target, inputs[0], inputs[1], grads[0])
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        query, key = kernels.segment_dots_backward(graph.by_target, *inputs, cast(Tensor, grads[0]))
+        return {"query": query, "key": key}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from pyg_ext.graph import EdgeList, Graph, check_ids, check_integers
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Kernels
-from pyg_ext.ops.operation import Operation, Tensors
+from pyg_ext.ops.operation import Gradients, Needed, Operation, Outputs, Tensors
 from pyg_ext.ops.segmenting import segments
 from pyg_ext.ops.structures import Groups, OccupiedGroups
 
@@ -82,26 +82,32 @@ def _softmax(src: Tensor, index: Tensor | None, ptr: Tensor | None, count: int |
     kind = Groups if torch.compiler.is_compiling() else OccupiedGroups  # a compiler plans for `count` segments
     structure = segments(src, index, ptr, count, dim, kind=kind)
     if dim == 0 and src.dim() == 2:
-        return _Softmax(log)(structure, src)[0]
+        return _Softmax(log)(structure, _Inputs(src))[0]
     leading = src.movedim(dim, 0)
     columns = leading.reshape(leading.size(0), math.prod(leading.shape[1:]))
-    return _Softmax(log)(structure, columns)[0].view(leading.shape).movedim(0, dim).contiguous()
+    return _Softmax(log)(structure, _Inputs(columns))[0].view(leading.shape).movedim(0, dim).contiguous()
+
+
+class _Inputs(NamedTuple):
+    src: Tensor
 
 
 @dataclass
-class _Softmax(Operation):
+class _Softmax(Operation[_Inputs]):
+    """Hand-written: it reads a segment while that is in the cache, where a generated plan takes three passes."""
+
+    inputs = _Inputs
     log: bool
 
-    def reference(self, edges: EdgeList, *inputs: Any) -> tuple[Tensor, ...]:
-        return (edges.by_id(reference.segment_softmax(edges, edges.in_list_order(inputs[0]), self.log)),)
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        return (edges.by_id(reference.segment_softmax(edges, edges.in_list_order(inputs.src), self.log)),)
 
-    def forward(
-        self, kernels: Kernels, graph: Graph, for_backward: bool, *inputs: Any
-    ) -> tuple[tuple[Tensor, ...], Tensors]:
-        output, stats = kernels.segment_softmax(graph.by_target, inputs[0], self.log)
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        output, stats = kernels.segment_softmax(graph.by_target, inputs.src, self.log)
         return (output,), (stats,)
 
     def backward(
-        self, kernels: Kernels, graph: Graph, needed: Sequence[bool], grads: Any, saved: Any, *inputs: Any
-    ) -> Tensors:
-        return (kernels.segment_softmax_backward(graph.by_target, inputs[0], saved[0], grads[0], self.log),)
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        stats, grad = cast(Sequence[Tensor], (*saved, *grads))
+        return {"src": kernels.segment_softmax_backward(graph.by_target, inputs.src, stats, grad, self.log)}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_ext.fusion.routing import is_transformed
+from pyg_ext.fusion.routing import is_small, is_transformed, kernels_for
 from pyg_ext.graph import (
     Csr,
     EdgeList,
@@ -32,7 +32,13 @@ class Structure(ABC):
     name: str  # of the argument, for errors
     num_edge_ids: int
     has_static_rows = True  # whether `num_rows` is known without reading the indices
+    is_small = False  # whether plain torch is done before the kernels would have sorted the edges
     _graph: Graph | None = None
+    _listed: EdgeList | None = None
+
+    def kernels(self, data: Tensor) -> Kernels | None:
+        """As `kernels_for`. No kernel runs on rows without values."""
+        return None if self.is_small or 0 in data.shape[1:] else kernels_for(data)
 
     def graph(self, kernels: Kernels) -> Graph:
         if self._graph is None:
@@ -40,8 +46,10 @@ class Structure(ABC):
         return self._graph
 
     def listed(self) -> EdgeList:
-        self.check_if_readable()
-        return self._list()
+        if self._listed is None:
+            self.check_if_readable()
+            self._listed = self._list()
+        return self._listed
 
     def check_device(self, data: Tensor) -> None:
         if self.index.device != data.device:
@@ -110,6 +118,10 @@ class Edges(Structure):
     @property
     def num_rows(self) -> int:
         return self.num_targets
+
+    def choose_route(self, x: Tensor, is_normalized: bool | None = None) -> None:
+        """For a reduction of `x [..., N, F]`; see `is_small`."""
+        self.is_small = self.num_loops is None and is_small(x, self.num_edge_ids, self.num_sources, is_normalized)
 
     def check_sources(self, x: Tensor, dim: int = 0) -> None:
         """A module that a user put in a layer may return anything."""

@@ -10,9 +10,9 @@ import torch
 from pyg_ext import ops
 from pyg_ext.kernels import cpu
 from pyg_ext.kernels.cpu import products, threads
-from pyg_ext.kernels.interface import Form, Message
+from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program, Step
 from tests.kernels.test_parity import check_aggregate, check_attention, edges_of
-from tests.support import SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients
+from tests.support import FORMS, SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients
 
 CPU = torch.device("cpu")
 
@@ -56,13 +56,16 @@ def test_a_kernel_refuses_memory_that_it_would_misread():
         torch.ones(30),
     )
     freed.untyped_storage().resize_(0)
+    loads = Step("load", Axes.BOTH, place=0), Step("load", Axes.NONE, source=1)
+    steps = *loads, Step("broadcast", Axes.BOTH, (1,)), Step("mul", Axes.BOTH, (0, 2))
+    product = Program(steps, (Output(3, Place.ROW, "sum"),), 1, 7)
     for weight, cause in [
         (torch.ones(30).half(), "float16"),
         (torch.ones(30, device="meta"), "meta"),
         (freed, "freed"),
     ]:
         with pytest.raises(RuntimeError, match=cause):
-            cpu.aggregate(rows, Message(x, weight))
+            cpu.run_program(product, Operands([x, weight], (), rows, [rows.neighbor], 30, [9]), x)
 
 
 def attend_on_a_large_graph():
@@ -106,6 +109,6 @@ def test_a_sweep_of_widths():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1), (16, 1), (17, 2), (5, 16), (4, 64), (2, 256), (3, 131), (33, 3)], ids=str)
-@pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_sweep_of_heads(form, shape):
     check_attention((random_edges(20, 90), 20, 20), form, shape, [True] * 5, CPU)

@@ -11,11 +11,10 @@ import torch
 import pyg_ext
 from pyg_ext import nn, ops
 from pyg_ext.fusion.routing import load_kernels
-from pyg_ext.kernels.interface import Form
 from pyg_ext.kernels.selftest import SelfTest
 from tests.kernels.test_cuda_kernels import ALL, NONE, check_everything, poisoned_memory
 from tests.kernels.test_parity import check_attention
-from tests.support import assert_agree, random_edges, with_gradients
+from tests.support import FORMS, assert_agree, random_edges, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -160,7 +159,7 @@ def test_many_rows_with_hubs():
         check_everything((random_edges(NODES, 200_000), NODES, NODES), (2, 2), torch.device("cuda"), torch.float64)
 
 
-@pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", FORMS)
 def test_a_very_wide_head(form):
     for options in (ALL, NONE):
         check_attention((random_edges(5, 12), 5, 5), form, (2, 20_000), options, torch.device("cuda"), torch.float64)

@@ -10,11 +10,11 @@ import pyg_ext
 from pyg_ext import ops
 from pyg_ext.fusion import routing
 from pyg_ext.kernels import reference
-from pyg_ext.kernels.interface import Dropout, Form, Message, Score
+from pyg_ext.kernels.interface import Dropout, Score
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.attention import node_scores, softmax_and_sum
 from tests.kernels.test_parity import check, check_aggregate, check_attention, check_sequences, edges_of, segments_of
-from tests.support import SMALL_SHAPE, assert_agree, random_edges, with_gradients
+from tests.support import FORMS, SMALL_SHAPE, assert_agree, random_edges, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -44,7 +44,7 @@ def check_everything(graph, shape, device, dtype=torch.float32, options=(ALL, NO
     width = shape[0] * shape[1]
     for chosen in options:
         check_aggregate(edges_of(graph, chosen[0], device), width, chosen, device, dtype)
-        for form in Form:
+        for form in FORMS:
             check_attention(graph, form, shape, chosen, device, dtype, tolerance)
         segments = segments_of(graph, chosen[0], device)
         softmax = ops.segment_log_softmax if chosen[1] else ops.segment_softmax
@@ -96,9 +96,9 @@ def test_strided_and_mixed_inputs(device):
     def everything(value, target, vector, weight, bias):
         value, weight = scrambled(value), weight.double()
         misaligned = torch.cat([target.new_zeros(1), target.flatten()])[1:].view_as(target)
-        score = Score(Form.GATV2, 0.2, None, misaligned, None, vector.expand(2, 8))
+        score = Score(0.2, None, misaligned, None, vector.expand(2, 8))
         attended, _ = softmax_and_sum(edges, score, value, scrambled(bias.double()))
-        summed = sum_messages(edges, Message(value[:, 1], scrambled(weight)), bias[0])
+        summed = sum_messages(edges, value[:, 1], scrambled(weight), bias=bias[0])
         return attended.sum(), summed.sum(0)  # their gradients come back expanded
 
     check(everything, [(9, 2, 8), (7, 2, 8), (8,), (ids,), (2, 8)], device)

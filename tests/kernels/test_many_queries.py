@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from pyg_ext import ops
 from pyg_ext.kernels.cpu import many_queries
-from pyg_ext.kernels.interface import Form
 from tests.kernels.test_parity import check_attention, check_sequences, flags
 from tests.support import SMALL_SHAPE, assert_agree, graphs, random_edges, torch_threads, with_gradients
 
@@ -24,7 +23,7 @@ def always(most=128):
 def test_any_sequences(graph, options, shares):
     queries, width = SMALL_SHAPE
     with always(queries):
-        check_attention(graph, Form.DOT, (queries * shares, width), options, CPU)
+        check_attention(graph, "dot", (queries * shares, width), options, CPU)
         check_sequences(graph, (queries * shares, width), options[0], CPU)
 
 
@@ -33,7 +32,7 @@ def test_a_sequence_that_threads_share(by_ptr):
     edge_index = random_edges(500, 60_000)
     edge_index[1, :45_000] = 7
     with always(), torch_threads(5):
-        check_attention((edge_index, 500, 500), Form.DOT, SMALL_SHAPE, [by_ptr] + [True] * 4, CPU, tolerance=5e-4)
+        check_attention((edge_index, 500, 500), "dot", SMALL_SHAPE, [by_ptr] + [True] * 4, CPU, tolerance=5e-4)
 
 
 def test_many_queries_take_this_route_and_never_read_padding():

@@ -1,5 +1,7 @@
 """Each kernel against the plain-torch reference, outputs and gradients, on every back end."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,12 +9,13 @@ from hypothesis import strategies as st
 
 import pyg_ext
 from pyg_ext import ops
-from pyg_ext.kernels.interface import Form, Message, Score
+from pyg_ext.kernels.interface import Score
 from pyg_ext.ops.aggregation import sum_messages
 from pyg_ext.ops.attention import node_scores, softmax_and_sum
 from pyg_ext.ops.ragged import ragged_scores
 from pyg_ext.ops.structures import Edges, Groups, Offsets, Padded
 from tests.support import (
+    FORMS,
     HEAD_SHAPES,
     SMALL_SHAPE,
     WIDTHS,
@@ -59,24 +62,24 @@ def check_aggregate(edges, width, options, device, dtype=torch.float32):
         (sources, width),
         *(shape if used else None for shape, used in zip(optional, options, strict=True)),
     ]
-    check(lambda *inputs: sum_messages(edges, Message(*inputs[:5]), inputs[5]), shapes, device, dtype)
+    check(lambda *inputs: sum_messages(edges, *inputs[:4], edge_attr=inputs[4], bias=inputs[5]), shapes, device, dtype)
 
 
 def check_attention(graph, form, shape, options, device, dtype=torch.float32, tolerance=None):
     variant, with_edge, with_bias, with_dropout, with_weights = options
     (heads, channels), (_, sources, targets) = shape, graph
-    structure = (segments_of if form == Form.DOT else edges_of)(graph, variant, device)
+    structure = (segments_of if form == "dot" else edges_of)(graph, variant, device)
     ids = structure.num_edge_ids
     value, source, target, edge, vector = {
-        Form.ADDITIVE: [(sources, *shape), (sources, heads), (targets, heads), (ids, heads), None],
-        Form.GATV2: [(sources, *shape), None, (targets, *shape), (ids, *shape), shape],
-        Form.DOT: [(ids, max(channels - 2, 1)), (ids, channels), (targets, *shape), (ids, heads), None],
+        "additive": [(sources, *shape), (sources, heads), (targets, heads), (ids, heads), None],
+        "gatv2": [(sources, *shape), None, (targets, *shape), (ids, *shape), shape],
+        "dot": [(ids, max(channels - 2, 1)), (ids, channels), (targets, *shape), (ids, heads), None],
     }[form]
-    bias = shape if with_bias and form != Form.DOT else None
-    dropout = 0.4 if with_dropout and form != Form.DOT else 0.0
+    bias = shape if with_bias and form != "dot" else None
+    dropout = 0.4 if with_dropout and form != "dot" else 0.0
 
     def attend(value, bias, *parts):
-        return softmax_and_sum(structure, Score(form, 0.2, *parts), value, bias, dropout, with_weights)
+        return softmax_and_sum(structure, Score(0.2, *parts), value, bias, dropout, with_weights)
 
     check(attend, [value, bias, source, target, edge if with_edge else None, vector], device, dtype, tolerance)
 
@@ -89,13 +92,14 @@ def check_sequences(graph, shape, by_ptr, device, dtype=torch.float32):
     padded = Padded((torch.rand(count, 11, generator=torch.Generator().manual_seed(4)) < 0.7).to(device))
 
     def attend(value, *parts):
-        return softmax_and_sum(padded, Score(Form.DOT, 0.2, *parts), value, with_weights=True)
+        return softmax_and_sum(padded, Score(0.2, *parts), value, with_weights=True)
 
     shapes = [(count * 11, max(width - 2, 1)), (count * 11, width), (count, *shape), (count * 11, queries)]
     check(attend, shapes, device, dtype)
 
 
-flags = st.tuples(*[st.booleans()] * 5)
+# Each set of options has kernels of its own, so only a slow test tries them all.
+flags = st.sampled_from([(False,) * 5, (True,) * 5])
 
 
 @pytest.mark.parametrize("width", WIDTHS)
@@ -105,11 +109,20 @@ def test_aggregate(device, width, graph, loops, options):
 
 
 @pytest.mark.parametrize("shape", HEAD_SHAPES, ids=str)
-@pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
+@pytest.mark.parametrize("form", FORMS)
 @given(graph=graphs(bipartite=True), options=flags)
 def test_attention(device, form, shape, graph, options):
     # Where a gradient is exactly 0, rounding leaves a little for each channel.
     check_attention(graph, form, shape, options, device, tolerance=1e-4 if shape[1] > 100 else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", itertools.product([False, True], repeat=5), ids=str)
+def test_every_set_of_options(device, options):
+    graph = random_edges(30, 200), 30, 30
+    check_aggregate(edges_of(graph, options[0], device), 7, options, device)
+    for form in FORMS:
+        check_attention(graph, form, SMALL_SHAPE, options, device)
 
 
 @pytest.mark.parametrize("shape", [SMALL_SHAPE, (1, 150)], ids=str)
@@ -123,7 +136,7 @@ def test_node_scores(device, shape):
     edges = edges_of((random_edges(300, 900), 300, 300), True, device)
 
     def attend(value, *vectors):
-        return softmax_and_sum(edges, Score(Form.ADDITIVE, 0.2, *vectors), value, score_from_value=True)
+        return softmax_and_sum(edges, Score(0.2, *vectors), value, score_from_value=True)
 
     check(node_scores, [(300, *shape), shape], device)
     check(node_scores, [(300, *shape), shape, shape], device)
@@ -147,7 +160,7 @@ def test_dropout(device, shape):
 def test_other_precisions(device, dtype):
     graph = random_edges(30, 200), 30, 30
     check_aggregate(edges_of(graph, True, device), 7, [True] * 5, device, dtype)
-    for form in Form:
+    for form in FORMS:
         check_attention(graph, form, SMALL_SHAPE, [True] * 5, device, dtype)
     check(lambda src: ops.segment_softmax(src, graph[0][1].to(device)), [(200, 3)], device, dtype)
     check(node_scores, [(30, *SMALL_SHAPE), SMALL_SHAPE], device, dtype, 4e-2 if dtype in HALVES else None)
@@ -162,7 +175,7 @@ def test_hubs_that_are_cut_into_pieces(device, threads, variant):
     graph = edge_index, 500, 500
     with torch_threads(threads):
         check_aggregate(edges_of(graph, variant, device), 7, [True, True, True, variant, True], device)
-        for form in Form:
+        for form in FORMS:
             check_attention(graph, form, SMALL_SHAPE, [variant] + [True] * 4, device, tolerance=5e-4)
             check_attention(graph, form, SMALL_SHAPE, [variant] + [False] * 4, device, tolerance=5e-4)
         check_sequences(graph, SMALL_SHAPE, variant, device)

@@ -11,7 +11,6 @@ from torch_geometric import nn as pyg
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 import pyg_ext
-from pyg_ext.ops import rooted
 from tests.nn.twins import (
     ATTENTION,
     EDGES,
@@ -346,15 +345,10 @@ def test_edge_features_as_a_vector(name):
     [("SAGEConv", {}), ("SAGEConv", {"bias": False}), ("GraphConv", {}), ("GINConv", {"eps": 0.3, "train_eps": True})],
 )
 @pytest.mark.parametrize("learns_x", [True, False])
-def test_large_square_layers_work_in_place(monkeypatch, name, options, learns_x):
-    calls, project = [], rooted._project_in_place
-    monkeypatch.setattr(rooted, "_MIN_VALUES", 0)
-    monkeypatch.setattr(rooted, "_BLOCK_VALUES", 5 * WIDTH)
-    monkeypatch.setattr(rooted, "_project_in_place", lambda *args: calls.append(project(*args)))
+def test_square_layers(name, options, learns_x):
     layers, (x, edge_index) = twins(name, WIDTH, WIDTH, **options), sample()
     args = (x.requires_grad_(learns_x), edge_index, *([torch.rand(EDGES)] if name == "GraphConv" else []))
     assert_same(*layers, *args, routes=["fused", "reference"])
-    assert len(calls) == 1 + learns_x
     with torch.no_grad():
         assert_agree(*(layer(*args) for layer in layers))
 

@@ -5,7 +5,7 @@ import torch
 
 import pyg_ext
 from pyg_ext import ops
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.kernels.interface import Score
 from pyg_ext.ops.attention import softmax_and_sum
 from pyg_ext.ops.projection import linear
 from pyg_ext.ops.ragged import ragged_scores
@@ -23,8 +23,8 @@ def every_operation(edge_index, ptr, x, weight, vector, projection):
     return [
         ops.aggregate(x, edge_index, weight, reduce="mean"),
         *ops.graph_attention(heads, heads[..., 0], heads[..., 1], edge_index, return_weights=True),
-        softmax_and_sum(edges, Score(Form.ADDITIVE, 0.2, vector, vector), heads, score_from_value=True)[0],
-        softmax_and_sum(edges, Score(Form.GATV2, 0.2, None, heads, None, vector), heads, vector)[0],
+        softmax_and_sum(edges, Score(0.2, vector, vector), heads, score_from_value=True)[0],
+        softmax_and_sum(edges, Score(0.2, None, heads, None, vector), heads, vector)[0],
         ops.segment_softmax(weight, edge_index[1], num_nodes=nodes),
         ops.ragged_attention(heads[:2], heads[:, 0], heads[:, 1, :3], ptr=ptr),
         ragged_scores(heads[:2], heads[:, 0], ptr=ptr),

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyg_ext import internals
-from pyg_ext.fusion.capture import elementwise, indexing, linear, norms, shapes  # noqa: F401 (they register rules)
+from pyg_ext.fusion.capture import dense, elementwise, indexing, linear, norms, shapes  # noqa: F401 (they register rules)
 from pyg_ext.fusion.capture.lazy import METADATA, Bypassed, Function, Lazy, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Context, Tape, Unfused

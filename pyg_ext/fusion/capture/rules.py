@@ -29,16 +29,18 @@ RULES: dict[object, Function] = {}
 STARTERS: set[object] = set()  # the functions whose rule may apply without a lazy argument
 
 
-def register(*functions: object, starts: bool = False) -> Callable[[Rule], Rule]:
+def functions_named(*functions: object) -> list[object]:
     """A name stands for the functions and the method that have it."""
+    names = [name for name in functions if isinstance(name, str)]
+    found = [getattr(home, name) for name in names for home in _HOMES if hasattr(home, name)]
+    return list(dict.fromkeys([*found, *(function for function in functions if not isinstance(function, str))]))
 
+
+def register(*functions: object, starts: bool = False) -> Callable[[Rule], Rule]:
     def add(rule: Rule) -> Rule:
-        for function in functions:
-            found = [function]
-            if isinstance(function, str):
-                found = [getattr(home, function) for home in _HOMES if hasattr(home, function)]
-            RULES.update(dict.fromkeys(found, rule))
-            STARTERS.update(found if starts else ())
+        found = functions_named(*functions)
+        RULES.update(dict.fromkeys(found, rule))
+        STARTERS.update(found if starts else ())
         return rule
 
     return add

@@ -1,4 +1,7 @@
-"""The softmax-and-sum skeleton, forward. A row's scores wait in a small buffer of each thread."""
+"""Dot-product attention over segments, forward. A segment's scores wait in a small buffer of each thread.
+
+It is hand-written because it takes one launch each way. A generated plan takes three, which short sequences feel.
+"""
 
 import math
 from typing import Any
@@ -8,7 +11,6 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.cpu import many_queries
-from pyg_ext.kernels.cpu.dropping import Hash, hash_of
 from pyg_ext.kernels.cpu.jit import inline, kernel
 from pyg_ext.kernels.cpu.layout import Tiling
 from pyg_ext.kernels.cpu.memory import empty, per_edge
@@ -16,8 +18,8 @@ from pyg_ext.kernels.cpu.rows import Plan, Rows, plan_rows, prefetch_ahead
 from pyg_ext.kernels.cpu.scores import described, fetch_row
 from pyg_ext.kernels.cpu.softmax_terms import inverse_of, maximum, shift_of
 from pyg_ext.kernels.cpu.tiles import prefetch
-from pyg_ext.kernels.cpu.vector import dropped, exp
-from pyg_ext.kernels.interface import Attended, Dropout, Form, Score, softmax_shift
+from pyg_ext.kernels.cpu.vector import exp
+from pyg_ext.kernels.interface import Attended, Dropout, Score, softmax_shift
 
 
 def attention(
@@ -30,6 +32,7 @@ def attention(
     for_backward: bool,
     with_weights: bool,
 ) -> Attended:
+    assert bias is dropout is None
     if many_queries.serves(graph, score, value):
         return many_queries.attention(graph, score, value, for_backward, with_weights)
     scorer, tiles = described(score, value)
@@ -42,9 +45,7 @@ def attention(
         plan.rows.parts,
         plan.rows,
         scorer,
-        (tiles.shared if score.form == Form.DOT else tiles.full)(value),
-        tiles.full(bias),
-        hash_of(dropout),
+        tiles.shared(value),
         row_buffer(plan, tiles, dtype),
         tiles.full(output),
         tiles.full(unbiased),
@@ -74,8 +75,6 @@ def _attend(
     rows: Rows,
     score: Any,
     value: Any,
-    bias: Any,
-    dropout: Hash,
     buffer: Any,
     output: Any,
     unbiased: Any,
@@ -99,13 +98,13 @@ def _attend(
             for entry in range(start, stop):
                 power = exp(buffer[base + entry] - shift)
                 total += power
-                buffer[base + entry] = dropped(power, dropout, rows.edge.at(entry), h) if dropout.threshold else power
+                buffer[base + entry] = power
             inverse = inverse_of(total)
             stats[2 * slot, h], stats[2 * slot + 1, h] = shift, inverse
             for c in output.channels:
                 prefetch_ahead(output, i, c, h)
                 mean = weighted_sum(rows, start, stop, buffer, base, value, h, c) * inverse
-                output[slot, h, c] = mean + bias[0, h, c] if bias.given else mean
+                output[slot, h, c] = mean
                 if unbiased.given:
                     prefetch_ahead(unbiased, i, c, h)
                     unbiased[slot, h, c] = mean
@@ -128,8 +127,8 @@ def _merged(result: Attended, plan: Plan, csr: Csr) -> Attended:
         shares = sums * inverse
         stats[row] = torch.stack([shift, inverse])
         for means in (output, unbiased):
-            if means is not None:  # where no piece has a share, each holds the bias alone
-                means[row] = torch.where(all_closed[:, None], means[row], (means[slots] * shares[..., None]).sum(0))
+            if means is not None:
+                means[row] = (means[slots] * shares[..., None]).sum(0)
         for (_, start, stop), share in zip(pieces, shares, strict=True):
             if weights is not None:
                 weights[slice(start, stop) if csr.edge is None else csr.edge[start:stop]] *= share

@@ -158,3 +158,19 @@ def _sort(sort: _Sort, num_edges: int, num_loops: int) -> None:
             ptr[row + 1] = entry + 1
             sort.neighbor[entry] = neighbor
             sort.edge[entry] = edge
+
+
+def compress(ids: Tensor, mask: Tensor) -> Tensor:
+    length, kept = mask.size(0), int(mask.count_nonzero())
+    out, rows = empty(ids.dtype, *ids.shape[:-1], kept), ids.numel() // length
+    _compress(rows, pointer(ids), pointer(mask.view(torch.uint8)), length, kept, pointer(out))
+    return out
+
+
+@kernel
+def _compress(part: int, ids: Any, mask: Any, length: int, kept: int, out: Any) -> None:
+    done = 0
+    for at in range(length):
+        if done < kept:
+            out[part * kept + done] = ids[part * length + at]
+            done += mask[at] != 0

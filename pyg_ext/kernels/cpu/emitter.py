@@ -33,10 +33,11 @@ class Emitter:
         tile: Tiles,
         sizes: Sequence[ir.Value],
         tensors: Sequence[ir.Value],
+        far: Sequence[bool],
         numbers: Sequence[ir.Value],
     ) -> None:
         self.builder, self.steps, self.tile, self.sizes = builder, steps, tile, sizes
-        self.tensors, self.numbers = tensors, numbers
+        self.tensors, self.far, self.numbers = tensors, far, numbers
         self.repeating = Axes(Axes.HEADS * tile.heads.repeats | Axes.CHANNELS * tile.channels.repeats)
 
     def layout(self, axes: Axes) -> Tiles:
@@ -96,7 +97,8 @@ class Emitter:
         if step.op == "fold":
             return self._fold(step, at)
         if step.op == "load":
-            self.prefetch(self.tensors[step.source], step.axes, step.place, at)
+            if self.far[step.source]:
+                self.prefetch(self.tensors[step.source], step.axes, step.place, at)
             value = self.access(self.tensors[step.source], step.axes, at.rows[step.place], at).load()
         elif step.op == "column":
             value = self._column(step, at)
@@ -120,7 +122,7 @@ class Emitter:
                 self.tensors[step.source], Axes.NONE, builder.add(builder.mul(row, INT64(width)), INT64(column)), at
             )
 
-        if step.place in at.upcoming and column in (0, width - 1):
+        if self.far[step.source] and step.place in at.upcoming and column in (0, width - 1):
             fetch_lines(builder, access(at.upcoming[step.place]).start, [INT64(0)])
         return access(at.rows[step.place]).load()
 

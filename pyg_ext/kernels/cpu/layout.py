@@ -23,6 +23,7 @@ _NUMBA_TYPES = {
     torch.float64: types.float64,
     torch.int32: types.int32,
     torch.int64: types.int64,
+    torch.uint8: types.uint8,
 }
 
 

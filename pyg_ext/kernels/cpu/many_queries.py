@@ -11,7 +11,7 @@ from torch import Tensor
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.cpu.products import outer_sums, segment_dots, segment_dots_backward, times_own_matrix
 from pyg_ext.kernels.cpu.softmax import segment_softmax, segment_softmax_backward
-from pyg_ext.kernels.interface import Attended, AttentionGradients, Form, Score
+from pyg_ext.kernels.interface import Attended, AttentionGradients, Score
 
 MIN_WORK = 1 << 20  # in multiplications; below it, the extra calls cost more than they save
 _MIN_QUERIES, _MAX_QUERIES = 4, 128
@@ -20,8 +20,6 @@ _MIN_LENGTH = 6  # of the mean sequence: a product takes six rows at a time
 
 
 def serves(graph: Graph, score: Score, value: Tensor) -> bool:
-    if score.form != Form.DOT:
-        return False
     (segments, queries, width), length = score.target.shape, graph.by_target.num_entries
     is_large = length >= _MIN_LENGTH * segments and length * queries * width >= MIN_WORK
     return is_large and min(queries, _queries_at_once(score, value)) >= _MIN_QUERIES

@@ -21,7 +21,7 @@ if sys.platform == "linux":
 def empty(dtype: torch.dtype, *shape: int) -> Tensor:
     """`torch.empty`. Linux is asked to back a large tensor with huge pages, which take far fewer faults."""
     tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGE_BYTES:
+    if tensor.nbytes >= _HUGE_PAGE_BYTES and sys.platform == "linux":
         skipped = -tensor.data_ptr() % mmap.PAGESIZE  # advice must start on a page
         _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return tensor

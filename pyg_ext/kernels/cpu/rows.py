@@ -100,6 +100,8 @@ class Piece(NamedTuple):
 class Plan(NamedTuple):
     rows: Rows
     cuts: dict[int, list[Piece]]  # the pieces of each row that is cut
+    addresses: tuple[int, ...]  # for a generated kernel: of `ptr`, the edge ids and the bounds, or 0
+    edge_bits: int
 
     @property
     def buffer_length(self) -> int:
@@ -137,7 +139,9 @@ def _plan(csr: Csr, parts: int, may_cut: bool) -> Plan:
         longest = min(int(csr.ptr.diff().max()), int((bounds[:, 3] - bounds[:, 2]).max()))
     neighbor, edge = (Implicit() if column is None else Indexed(pointer(column)) for column in (csr.neighbor, csr.edge))
     sizes = csr.num_rows, csr.num_entries, longest, parts
-    return Plan(Rows(pointer(csr.ptr), neighbor, edge, POINTERS[torch.int64](bounds), bounds is not None, *sizes), cuts)
+    rows = Rows(pointer(csr.ptr), neighbor, edge, POINTERS[torch.int64](bounds), bounds is not None, *sizes)
+    addresses = tuple([0 if array is None else array.data_ptr() for array in (csr.ptr, csr.edge, bounds)])
+    return Plan(rows, cuts, addresses, 0 if csr.edge is None else 8 * csr.edge.itemsize)
 
 
 def _divide(ptr: np.ndarray, parts: int, may_cut: bool) -> tuple[Tensor, dict[int, list[Piece]]]:

@@ -19,7 +19,7 @@ from pyg_ext.kernels.cpu.tiles import Tiles
 from pyg_ext.kernels.cpu.vector import INT32, INT64
 from pyg_ext.kernels.program import REDUCERS, Axes, Output, Place, Step
 
-BLOCK = 64  # the edges in a row without a CSR; and the rows that share one partial sum, which keeps its rounding small
+BLOCK = 64  # the edges in a row without a CSR
 
 
 class Variant(NamedTuple):
@@ -28,10 +28,8 @@ class Variant(NamedTuple):
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     tile: Tiles
-    has_rows: bool
-    edge_bits: int  # of the CSR's edge ids; 0 if they are the entries' positions
-    prefetches: bool
-    num_tensors: int
+    edge_bits: int | None  # of the CSR's edge ids; 0 if they are the entries' positions, and None without a CSR
+    far: tuple[bool, ...]  # for each tensor, whether it is too large for the cache
     num_columns: int
     num_numbers: int
 
@@ -45,6 +43,7 @@ class Walk(NamedTuple):
     parts: ir.Value
     num_rows: ir.Value
     num_entries: ir.Value
+    totals: ir.Value  # how many partial sums over all edges each part makes
     heads: ir.Value
     channels: ir.Value
 
@@ -62,21 +61,37 @@ class Schedule:
         self.variant, self.builder = variant, builder
         fields = _fields(builder, frame)
         header, self.walk = _take(fields, 4), Walk(*_take(fields, len(Walk._fields)))
-        tensors, self.columns = _take(fields, variant.num_tensors), _take(fields, variant.num_columns)
+        tensors, self.columns = _take(fields, len(variant.far)), _take(fields, variant.num_columns)
         self.results, self.lengths = (_take(fields, len(variant.outputs)) for _ in range(2))
         numbers = [builder.bitcast(bits, ir.DoubleType()) for bits in _take(fields, variant.num_numbers)]
-        self.emitter = Emitter(builder, variant.steps, variant.tile, self.walk[-2:], tensors, numbers)
+        self.emitter = Emitter(builder, variant.steps, variant.tile, self.walk[-2:], tensors, variant.far, numbers)
 
-        # Outputs that take the same loops over tiles share one sweep of a row's edges.
+        # Outputs that take the same loops over tiles share one sweep of a row's edges. An epilogue needs them all.
+        self.reductions = [number for number, step in enumerate(variant.steps) if step.op in REDUCERS]
         sweeps: dict[Axes, list[int]] = {}
         for number, output in enumerate(variant.outputs):
-            sweeps.setdefault(variant.steps[output.step].axes & self.emitter.repeating, []).append(number)
+            axes = Axes.BOTH if self.reductions else variant.steps[output.step].axes
+            sweeps.setdefault(axes & self.emitter.repeating, []).append(number)
         with each_part(builder, *header) as part:
+            self._clear(part)
             first_row, stop_row, first, stop = self._bounds(part)
             with cgutils.for_range_slice(builder, first_row, stop_row, INT64(1)) as (number, _):
                 row = self._row(part, number, first, stop)
                 for axes, outputs in sweeps.items():
                     self._sweep(row, axes, outputs)
+
+    def _clear(self, part: ir.Value) -> None:
+        """Zeroes the arrays that this part adds to."""
+        builder, walk = self.builder, self.walk
+        for (step, place, _, _), address, length in zip(self.variant.outputs, self.results, self.lengths, strict=True):
+            if place >= 0 or place == Place.SHARED:
+                size = builder.mul(
+                    length if place >= 0 else walk.totals, INT64(self.variant.tile.vector.dtype.bitwidth // 8)
+                )
+                for axis, count in ((Axes.HEADS, walk.heads), (Axes.CHANNELS, walk.channels)):
+                    size = builder.mul(size, count) if self.variant.steps[step].axes & axis else size
+                own = builder.add(address, builder.mul(part, size))
+                cgutils.memset(builder, builder.inttoptr(own, cgutils.voidptr_t), size, 0)
 
     def _bounds(self, part: ir.Value) -> list[ir.Value]:
         builder, walk = self.builder, self.walk
@@ -89,7 +104,7 @@ class Schedule:
 
     def _row(self, part: ir.Value, number: ir.Value, first: ir.Value, stop: ir.Value) -> _Row:
         builder, ends = self.builder, (number, self.builder.add(number, INT64(1)))
-        if self.variant.has_rows:
+        if self.variant.edge_bits is not None:
             start, end = (self._read(self.walk.ptr, at) for at in ends)
         else:
             start, end = (builder.mul(at, INT64(BLOCK)) for at in ends)
@@ -98,34 +113,49 @@ class Schedule:
         return _Row(part, number, builder.select(is_later, first, start), self._least(end, stop), slot)
 
     def _sweep(self, row: _Row, axes: Axes, numbers: Sequence[int]) -> None:
-        builder, emitter, outputs = self.builder, self.emitter, self.variant.outputs
-        ahead = {Place.ROW: builder.add(row.number, INT64(PREFETCH_ROWS))} if self.variant.prefetches else {}
+        builder, emitter, steps = self.builder, self.emitter, self.variant.steps
+        outputs = {number: self.variant.outputs[number] for number in numbers}
+        by_edge = {number: output.step for number, output in outputs.items() if output.place >= Place.EDGE}
+        reduced = {number: out for number, out in outputs.items() if out.reducer and number not in by_edge}
+        epilogue = {
+            number: Output(steps[number].args[0], Place.ROW, steps[number].op, *steps[number].args[1:])
+            for number in self.reductions
+        }
+        ahead = {Place.ROW: builder.add(row.number, INT64(PREFETCH_ROWS))} if any(self.variant.far) else {}
         origin = Position({Place.ROW: row.number, Place.SHARED: INT64(0)}, ahead, INT64(0), INT64(0), {})
         with emitter.each_tile(axes, origin) as tile:
-            emitter.hoist([outputs[number].step for number in numbers], axes, tile)
-            totals = {}
-            for number in numbers:
-                step, place, reducer, _ = outputs[number]
-                if reducer is not None and place < 0:
-                    start = emitter.constant(self.variant.steps[step].axes, REDUCERS[reducer].start)
-                    totals[number] = cgutils.alloca_once_value(builder, start.value)
+            totals = dict.fromkeys([*reduced.values(), *epilogue.values()])
+            emitter.hoist([*by_edge.values(), *(total.step for total in totals)], axes, tile)
+            for total in totals:
+                start = emitter.constant(steps[total.step].axes, REDUCERS[str(total.reducer)].start)
+                totals[total] = cgutils.alloca_once_value(builder, start.value)
             with cgutils.for_range_slice(builder, row.start, row.stop, INT64(1)) as (entry, _):
                 edge = self._edge(entry, tile)
-                values = [emitter.value(outputs[number].step, edge) for number in numbers]
-                for number, value in zip(numbers, values, strict=True):
-                    if number in totals:
-                        combine = FUNCTIONS[REDUCERS[str(outputs[number].reducer)].combine]
-                        builder.store(
-                            combine(Lanes(builder, builder.load(totals[number])), value).value, totals[number]
-                        )
-                    else:
-                        self._write_edge(number, value, row, edge)
-            for number, total in totals.items():
-                self._write_row(number, Lanes(builder, builder.load(total)), row, tile)
+                for total, so_far in totals.items():
+                    combine = FUNCTIONS[REDUCERS[str(total.reducer)].combine]
+                    builder.store(
+                        combine(Lanes(builder, builder.load(so_far)), emitter.value(total.step, edge)).value, so_far
+                    )
+                for number, value in [(number, emitter.value(step, edge)) for number, step in by_edge.items()]:
+                    self._write_edge(number, value, row, edge)
+            finished = {total: self._finish(total, so_far, row, tile) for total, so_far in totals.items()}
+            tile.known.update({number: finished[total] for number, total in epilogue.items()})
+            for number, output in outputs.items():
+                if number not in by_edge:
+                    self._write_row(
+                        number, finished[output] if output.reducer else emitter.value(output.step, tile), row, tile
+                    )
+
+    def _finish(self, total: Output, address: ir.Value, row: _Row, tile: Position) -> Lanes:
+        value = Lanes(self.builder, self.builder.load(address))
+        if total.empty is None:
+            return value
+        is_empty = Lanes(self.builder, self.builder.icmp_signed(">=", row.start, row.stop))
+        return value.unless(is_empty, self.emitter.value(total.empty, tile))
 
     def _edge(self, entry: ir.Value, tile: Position) -> Position:
         upcoming = {}
-        if self.variant.prefetches:
+        if any(self.variant.far):
             last = self.builder.sub(self.walk.num_entries, INT64(1))
             upcoming = self._places(self._least(self.builder.add(entry, INT64(PREFETCH_DISTANCE)), last))
         return tile._replace(rows={**tile.rows, **self._places(entry)}, upcoming=upcoming, known=dict(tile.known))
@@ -145,13 +175,11 @@ class Schedule:
         self._store(number, value, edge.rows[place], edge, adds=reducer is not None)
 
     def _write_row(self, number: int, total: Lanes, row: _Row, tile: Position) -> None:
-        builder, (step, place, _, empty) = self.builder, self.variant.outputs[number]
+        builder, (step, place, _, _) = self.builder, self.variant.outputs[number]
         if place == Place.SHARED:
-            self._store(number, total, builder.add(builder.sdiv(row.number, INT64(BLOCK)), row.part), tile, adds=True)
+            turn = builder.and_(row.number, builder.sub(self.walk.totals, INT64(1)))  # their number is a power of two
+            self._store(number, total, builder.add(builder.mul(row.part, self.walk.totals), turn), tile, adds=True)
             return
-        if empty is not None:
-            is_empty = Lanes(builder, builder.icmp_signed(">=", row.start, row.stop))
-            total = total.unless(is_empty, self.emitter.value(empty, tile))
         self.emitter.prefetch(self.results[number], self.variant.steps[step].axes, place, tile)
         self._store(number, total, row.slot, tile, adds=False)
 

@@ -5,18 +5,21 @@ and walks their edges in step, so a sum over edges never leaves its thread and a
 several pieces leaves partial results, which another launch merges.
 """
 
-from pyg_ext.kernels.cuda.aggregation import aggregate, edge_gradients
+from pyg_ext.kernels.cuda.aggregation import aggregate, edge_gradients, segment_sums
 from pyg_ext.kernels.cuda.attending import attention
 from pyg_ext.kernels.cuda.attending_backward import attention_backward
 from pyg_ext.kernels.cuda.dropping import dropout
 from pyg_ext.kernels.cuda.products import column_sums, segment_dots, segment_dots_backward
-from pyg_ext.kernels.cuda.programs import empty_like, run_program, scatters
+from pyg_ext.kernels.cuda.programs import empty_like, finishes, run_program, scatters
 from pyg_ext.kernels.cuda.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
 from pyg_ext.kernels.cuda.structure import build_graph, group, inverse_counts
 from pyg_ext.kernels.cuda.witness import fingerprint, unchanged
 
+HAS_OWN_BODIES = True
+
 __all__ = [
+    "HAS_OWN_BODIES",
     "aggregate",
     "attention",
     "attention_backward",
@@ -26,6 +29,7 @@ __all__ = [
     "edge_gradients",
     "empty_like",
     "fingerprint",
+    "finishes",
     "group",
     "inverse_counts",
     "node_scores",
@@ -36,5 +40,6 @@ __all__ = [
     "segment_dots_backward",
     "segment_softmax",
     "segment_softmax_backward",
+    "segment_sums",
     "unchanged",
 ]

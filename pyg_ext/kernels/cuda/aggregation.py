@@ -1,6 +1,7 @@
 """Weighted sums over neighbours, and their gradients by edge."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -24,18 +25,41 @@ from pyg_ext.kernels.cuda.tiles import (
     zeros,
     zeros_by_step,
 )
-from pyg_ext.kernels.interface import Message
 
 SUM = Tuning(warps=2, chunks=1, steps=4, row_bytes=512)
 MERGE = Tuning(warps=1, chunks=1, steps=16, row_bytes=512)
 EDGE_GRADIENTS = Tuning(warps=2, chunks=1, steps=2, row_bytes=512)
 
 
-def aggregate(rows: Csr, message: Message, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+class Terms(NamedTuple):
+    """Those of `interface.Kernels.aggregate`, as one argument of a kernel."""
+
+    x: Tensor
+    weight: Tensor | None = None
+    neighbor_scale: Tensor | None = None
+    row_scale: Tensor | None = None
+    edge_attr: Tensor | None = None
+
+
+def aggregate(
+    rows: Csr,
+    x: Tensor,
+    weight: Tensor | None = None,
+    neighbor_scale: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    edge_attr: Tensor | None = None,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    message = Terms(x, weight, neighbor_scale, row_scale, edge_attr)
     out = message.x.new_empty(rows.num_rows, message.x.size(1), dtype=dtype)
     edge = None if message.weight is None and message.edge_attr is None else rows.edge
-    _sum_into(out, plan_of(rows), SUM, rows.neighbor, edge, Message(*map(dense, message)), dense(bias))
+    _sum_into(out, plan_of(rows), SUM, rows.neighbor, edge, Terms(*map(dense, message)), dense(bias))
     return out
+
+
+def segment_sums(rows: Csr, x: Tensor) -> Tensor:
+    return aggregate(rows.over_edges(), x)
 
 
 def partial_sums(plan: Plan, out: Tensor, dtype: torch.dtype) -> Tensor:
@@ -46,7 +70,7 @@ def partial_sums(plan: Plan, out: Tensor, dtype: torch.dtype) -> Tensor:
 def merge_sums(plan: Plan, partial: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
     """Completes the rows of `out` that were cut."""
     if plan.merge is not None:
-        _sum_into(out, plan.merge, MERGE, None, None, Message(partial), bias)
+        _sum_into(out, plan.merge, MERGE, None, None, Terms(partial), bias)
 
 
 def new_by_edge(graph: Graph, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -55,7 +79,8 @@ def new_by_edge(graph: Graph, like: Tensor, shape: tuple[int, ...], dtype: torch
     return new((graph.num_edge_ids, *shape), dtype=dtype)
 
 
-def edge_gradients(graph: Graph, message: Message, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+def edge_gradients(graph: Graph, grad: Tensor, *terms: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    message = Terms(*terms)
     rows, x, attr = graph.by_target, message.x, message.edge_attr
     dots, grad_weight = (new_by_edge(graph, x, (), sum_dtype(x)) for _ in range(2))
     grad_attr = None if attr is None else new_by_edge(graph, x, (x.size(1),), attr.dtype)
@@ -67,7 +92,7 @@ def edge_gradients(graph: Graph, message: Message, grad: Tensor) -> tuple[Tensor
         *plan.arguments(),
         rows.neighbor,
         rows.edge,
-        Message(*map(dense, message)),
+        Terms(*map(dense, message)),
         dense(grad),
         dots,
         grad_weight,
@@ -83,7 +108,7 @@ def _sum_into(
     tuning: Tuning,
     neighbor: Tensor | None,
     edge: Tensor | None,
-    message: Message,
+    message: Terms,
     bias: Tensor | None,
 ) -> None:
     tile, warps, _ = tiling = over_columns(tuning, math.prod(out.shape[1:]), message.x.element_size())
@@ -100,7 +125,7 @@ def _factor(array: tl.tensor, at: tl.tensor, live: tl.tensor, dtype: tl.constexp
 
 @triton.jit
 def _sent(
-    message: Message, neighbor: tl.tensor, edge: tl.tensor, live: tl.tensor, lanes: tl.tuple, dtype: tl.constexpr
+    message: Terms, neighbor: tl.tensor, edge: tl.tensor, live: tl.tensor, lanes: tl.tuple, dtype: tl.constexpr
 ) -> tl.tensor:
     """The message before any weight or scale."""
     sent = read(message.x, neighbor, live, lanes, dtype)
@@ -117,7 +142,7 @@ def _sum(
     longest: tl.int32,
     neighbors: tl.tensor,
     edges: tl.tensor,
-    message: Message,
+    message: Terms,
     bias: tl.tensor,
     out: tl.tensor,
     partial: tl.tensor,
@@ -147,7 +172,7 @@ def _edge_gradients(
     longest: tl.int32,
     neighbors: tl.tensor,
     edges: tl.tensor,
-    message: Message,
+    message: Terms,
     grad: tl.tensor,
     dots: tl.tensor,
     grad_weight: tl.tensor,

@@ -1,6 +1,6 @@
 """Attention's softmax and sum, in one pass over the edges.
 
-For `Form.ADDITIVE`, the pass also prepares the gradient of the target scores, so that backward needs no second one.
+For `Scoring.ADDITIVE`, the pass also prepares the gradient of the target scores, so that backward needs no second one.
 With `rising` the edges where `leaky_relu` has slope 1, that gradient is the dot product of `grad` with
 
     tangent = (1 - slope) * (Σ_rising dropped_weight * value - output * Σ_rising weight)
@@ -16,7 +16,16 @@ from torch import Tensor
 
 from pyg_ext.graph import Graph
 from pyg_ext.kernels.cuda.dropping import dropout_arguments, dropout_factors
-from pyg_ext.kernels.cuda.forms import Operands, operand_lanes, operands_of, read_source, score_edge, tiles_for
+from pyg_ext.kernels.cuda.forms import (
+    Operands,
+    Scoring,
+    form_of,
+    operand_lanes,
+    operands_of,
+    read_source,
+    score_edge,
+    tiles_for,
+)
 from pyg_ext.kernels.cuda.launching import dense, launch, sum_dtype
 from pyg_ext.kernels.cuda.pieces import Pieces, Plan, look_up, plan_of, take_pieces
 from pyg_ext.kernels.cuda.softmax import advance, normalized, read_statistics, write_statistics
@@ -33,12 +42,12 @@ from pyg_ext.kernels.cuda.tiles import (
     write,
     zeros,
 )
-from pyg_ext.kernels.interface import Attended, Dropout, Form, Score
+from pyg_ext.kernels.interface import Attended, Dropout, Score
 
 ATTEND = {
-    Form.ADDITIVE: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
-    Form.GATV2: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
-    Form.DOT: Tuning(warps=2, chunks=1, steps=4, row_bytes=1024),
+    Scoring.ADDITIVE: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
+    Scoring.GATV2: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
+    Scoring.DOT: Tuning(warps=2, chunks=1, steps=4, row_bytes=1024),
 }
 MERGE = Tuning(warps=1, chunks=1, steps=8, row_bytes=512)
 
@@ -82,7 +91,7 @@ def attention(
 ) -> Attended:
     rows, dtype = graph.by_target, sum_dtype(value)
     targets, heads, channels = rows.num_rows, score.target.size(1), value.size(-1)
-    with_tangents = for_backward and score.form == Form.ADDITIVE
+    with_tangents = for_backward and form_of(score) == Scoring.ADDITIVE
     output = value.new_empty((targets, heads, channels))
     unbiased = value.new_empty(((1 + with_tangents) * targets, heads, channels)) if for_backward else None
     stats = value.new_empty((targets, 2, heads), dtype=dtype)
@@ -93,7 +102,7 @@ def attention(
 
     plan = plan_of(rows)
     slots = _new_slots(plan, results)
-    tiling, tile, key_tile = tiles_for(ATTEND[score.form], score, value)
+    tiling, tile, key_tile = tiles_for(ATTEND[form_of(score)], score, value)
     launch(
         _attend,
         tiling.tiles(plan.num_pieces) * tiling.blocks,
@@ -109,7 +118,7 @@ def attention(
         slots,
         tile,
         key_tile,
-        score.form.value,
+        form_of(score).value,
     )
     while plan.merge is not None:
         plan, filled = plan.merge, slots

@@ -11,6 +11,8 @@ from pyg_ext.kernels.cuda.aggregation import merge_sums, new_by_edge, partial_su
 from pyg_ext.kernels.cuda.dropping import dropout_arguments
 from pyg_ext.kernels.cuda.forms import (
     Operands,
+    Scoring,
+    form_of,
     operands_of,
     tiles_for,
 )
@@ -23,17 +25,17 @@ from pyg_ext.kernels.cuda.tiles import (
     over_columns,
     over_heads,
 )
-from pyg_ext.kernels.interface import AttentionGradients, Dropout, Form, Score
+from pyg_ext.kernels.interface import AttentionGradients, Dropout, Score
 
 FROM_TANGENTS = Tuning(warps=4, chunks=1, steps=2, row_bytes=1024)
 BY_TARGET = {
-    Form.ADDITIVE: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
-    Form.GATV2: Tuning(warps=4, chunks=1, steps=4, row_bytes=512),
-    Form.DOT: Tuning(warps=2, chunks=1, steps=2, row_bytes=1024),
+    Scoring.ADDITIVE: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
+    Scoring.GATV2: Tuning(warps=4, chunks=1, steps=4, row_bytes=512),
+    Scoring.DOT: Tuning(warps=2, chunks=1, steps=2, row_bytes=1024),
 }
 BY_SOURCE = {
-    Form.ADDITIVE: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
-    Form.GATV2: Tuning(warps=2, chunks=1, steps=2, row_bytes=512),
+    Scoring.ADDITIVE: Tuning(warps=2, chunks=1, steps=4, row_bytes=512),
+    Scoring.GATV2: Tuning(warps=2, chunks=1, steps=2, row_bytes=512),
 }
 BY_ELEMENT = Tuning(warps=4, chunks=1, steps=2, row_bytes=512)
 
@@ -62,20 +64,20 @@ def attention_backward(
     *,
     with_edge: bool,
 ) -> AttentionGradients:
-    given, form = operands_of(score, value), score.form
-    records = None if form == Form.DOT else stats.new_empty((stats.size(0), stats.size(2), 4))
+    given, form = operands_of(score, value), form_of(score)
+    records = None if form == Scoring.DOT else stats.new_empty((stats.size(0), stats.size(2), 4))
     known = Known(dense(unbiased), dense(stats), dense(grad), dense(grad_weights), dense(weights_term), records)
     call = _Call(given, known, score.factor, *dropout_arguments(dropout))
     grad_target, grad_vector = torch.empty_like(given.target), None
 
-    if form == Form.DOT:
+    if form == Scoring.DOT:
         weights, grad_scores = (new_by_edge(graph, stats, stats.shape[2:], stats.dtype) for _ in range(2))
         _pass_over_targets(graph, score, call, grad_target, weights, grad_scores)
         grad_value = _mixed_heads(graph, weights, known.grad, 1.0, given.value)
         grad_key = _mixed_heads(graph, grad_scores, given.target, score.factor, given.source)
         return AttentionGradients(grad_value, grad_key, grad_target, grad_scores if with_edge else None, None)
 
-    if form == Form.ADDITIVE and grad_weights is None:
+    if form == Scoring.ADDITIVE and grad_weights is None:
         targets, tiling = stats.size(0), over_heads(FROM_TANGENTS, *value.shape[1:], value.element_size())
         launch(
             recomputing.from_tangents,
@@ -100,7 +102,7 @@ def _pass_over_targets(
     """Fills its last three arguments, and gives the gradient of GATv2's vector."""
     rows, stats = graph.by_target, call.known.stats
     plan = plan_of(rows)
-    tiling, tile, key_tile = tiles_for(BY_TARGET[score.form], score, call.given.value)
+    tiling, tile, key_tile = tiles_for(BY_TARGET[form_of(score)], score, call.given.value)
     partial = partial_sums(plan, grad_target, stats.dtype)
     shares = tiling.tiles(plan.num_pieces)
     vector_sums = None if score.vector is None else stats.new_empty((shares, *score.vector.shape))
@@ -119,7 +121,7 @@ def _pass_over_targets(
         grad_scores,
         tile,
         key_tile,
-        score.form.value,
+        form_of(score).value,
     )
     merge_sums(plan, partial, grad_target)
     return None if vector_sums is None else vector_sums.sum(0)
@@ -131,7 +133,7 @@ def _pass_over_sources(
     rows, given, dtype = graph.by_source, call.given, call.known.stats.dtype
     assert rows is not None
     plan = plan_of(rows)
-    tiling, tile, _ = tiles_for(BY_SOURCE[score.form], score, given.value)
+    tiling, tile, _ = tiles_for(BY_SOURCE[form_of(score)], score, given.value)
     grad_value = torch.empty_like(given.value)
     grad_source = None if given.source is None else torch.empty_like(given.source)
     partial_value = partial_sums(plan, grad_value, dtype)
@@ -150,7 +152,7 @@ def _pass_over_sources(
         partial_source,
         grad_edge,
         tile,
-        score.form.value,
+        form_of(score).value,
     )
     merge_sums(plan, partial_value, grad_value)
     if grad_source is not None and partial_source is not None:

@@ -1,5 +1,6 @@
 """The three ways to score an edge, shared by attention's forward and backward kernels."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import triton
@@ -20,9 +21,22 @@ from pyg_ext.kernels.cuda.tiles import (
     sum_channels,
     with_channels,
 )
-from pyg_ext.kernels.interface import Form, Score
+from pyg_ext.kernels.interface import Score
 
-ADDITIVE, GATV2, DOT = (tl.constexpr(form.value) for form in (Form.ADDITIVE, Form.GATV2, Form.DOT))
+
+class Scoring(IntEnum):
+    """The cases of `interface.Score`, which are compiled in."""
+
+    ADDITIVE = 0
+    GATV2 = 1
+    DOT = 2
+
+
+def form_of(score: Score) -> Scoring:
+    return Scoring.DOT if score.is_dot else Scoring.ADDITIVE if score.vector is None else Scoring.GATV2
+
+
+ADDITIVE, GATV2, DOT = (tl.constexpr(form.value) for form in (Scoring.ADDITIVE, Scoring.GATV2, Scoring.DOT))
 
 
 class Operands(NamedTuple):
@@ -40,9 +54,9 @@ def operands_of(score: Score, value: Tensor) -> Operands:
 
 
 def tiles_for(tuning: Tuning, score: Score, value: Tensor) -> tuple[Tiling, Tile, Tile | None]:
-    """The tiling, the tile of the values and, for `Form.DOT`, that of the keys."""
+    """The tiling, the tile of the values and, for `Scoring.DOT`, that of the keys."""
     heads, channels = score.target.size(1), value.size(-1)
-    if score.form != Form.DOT:
+    if form_of(score) != Scoring.DOT:
         tiling = over_heads(tuning, heads, channels, value.element_size())
         return tiling, tiling.tile, None
     key_channels = score.target.size(2)

@@ -6,7 +6,6 @@ from pyg_ext.graph import Csr
 from pyg_ext.kernels.cuda.aggregation import aggregate
 from pyg_ext.kernels.cuda.launching import sum_dtype
 from pyg_ext.kernels.cuda.structure import row_of_each_id
-from pyg_ext.kernels.interface import Message
 
 
 def segment_dots(rows: Csr, query: Tensor, key: Tensor) -> Tensor:
@@ -21,7 +20,7 @@ def segment_dots_backward(rows: Csr, query: Tensor, key: Tensor, grad: Tensor) -
     segment = row_of_each_id(rows, key.size(0))
     grad_query, grad_key = grad.new_zeros(query.shape), grad.new_zeros(key.shape)
     for at, column in enumerate(grad.T.contiguous()):
-        grad_query[:, at] = aggregate(rows, Message(key, column))
+        grad_query[:, at] = aggregate(rows, key, column)
         grad_key.addcmul_(query[:, at].index_select(0, segment), column.unsqueeze(1))
     return grad_query, grad_key
 

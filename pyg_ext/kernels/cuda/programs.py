@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import triton
 from torch import Tensor
 
+from pyg_ext.graph import Csr
 from pyg_ext.kernels.cuda.aggregation import partial_sums
 from pyg_ext.kernels.cuda.launching import ceil_div, launch
 from pyg_ext.kernels.cuda.pieces import Plan, plan_of
@@ -32,6 +33,10 @@ def scatters(num_edges: int, num_rows: int) -> bool:
 
 def empty_like(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape)
+
+
+def finishes(program: Program, rows: Csr) -> bool:
+    return False
 
 
 def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:

@@ -1,0 +1,129 @@
+"""Rules for the work around the messages, on large ordinary tensors.
+
+Torch writes each result to new memory, and faulting that in takes several times as long as the arithmetic. So a layer's
+work on its nodes joins its expressions, and the indices that PyG rebuilds at each call get memory of the back end's.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pyg_ext.fusion.capture import elementwise, indexing, linear, shapes  # noqa: F401 (their rules come first)
+from pyg_ext.fusion.capture.lazy import Function, Lazy, lazy_tensors
+from pyg_ext.fusion.capture.rules import RULES, STARTERS, functions_named, is_ordinary, register, steps_on
+from pyg_ext.fusion.capture.tape import Tape, Unfused
+from pyg_ext.fusion.routing import is_gpu, load_kernels
+
+_MIN_BYTES = 2 << 20  # a huge page
+
+
+def _is_large(x: object) -> bool:
+    return isinstance(x, Tensor) and is_ordinary(x) and x.nbytes >= _MIN_BYTES and x.is_cpu and not is_gpu(x.device)
+
+
+def _precedes(*names: str | Function) -> Function:
+    """Registers a rule for ordinary arguments. Where it returns None, the function's own rule has its turn."""
+
+    def add(first: Function) -> None:
+        def rule(
+            other: Function | None, starts: bool, tape: Tape, function: Function, *args: object, **kwargs: object
+        ) -> object:
+            has_lazy = next(lazy_tensors((args, kwargs)), None) is not None
+            if (
+                not has_lazy
+                and not kwargs.keys() - {"dim", "alpha"}
+                and (result := first(tape, function, *args, **kwargs)) is not None
+            ):
+                return result
+            if other is None or not (has_lazy or starts):
+                raise Unfused
+            return other(tape, function, *args, **kwargs)
+
+        for function in functions_named(*names):
+            register(function, starts=True)(functools.partial(rule, RULES.get(function), function in STARTERS))
+
+    return add
+
+
+@_precedes("add", "sub", "mul", "div", "__rsub__")
+def _on_nodes(tape: Tape, function: Function, *args: object, **kwargs: object) -> object:
+    for at, x in enumerate(args):
+        if isinstance(x, Tensor) and _is_large(x) and x.is_floating_point() and x.is_contiguous() and x.dim() > 1:
+            if x.size(0) not in [index.num_rows for index in tape.log.indices]:
+                continue
+            lazy = tape.wrap(tape.watch.borrow(x, 0), x.shape, 0, x.dtype, x.device)
+            return RULES[function](tape, function, *args[:at], lazy, *args[at + 1 :], **kwargs)
+    return None
+
+
+@register(torch.addmm, Tensor.addmm, starts=True)
+def _addmm(
+    tape: Tape, function: Function, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    is_plain = all(isinstance(x, Tensor) and x.dim() == 2 and x.dtype == mat1.dtype for x in (input, mat1, mat2))
+    if not (
+        is_plain
+        and beta
+        and alpha
+        and input.shape == (mat1.size(0), mat2.size(1))
+        and (isinstance(mat1, Lazy) or _is_large(mat1))
+    ):
+        raise Unfused
+    step = steps_on(tape)
+    product = RULES[torch.mm](tape, torch.mm, mat1, mat2)
+    if not isinstance(product, Lazy):
+        product = tape.wrap(tape.watch.borrow(product, 0), product.shape, 0, product.dtype, product.device)
+    return RULES[torch.add](tape, torch.add, step(torch.mul, product, alpha), input, alpha=beta)  # type: ignore[return-value]
+
+
+@_precedes(Tensor.__getitem__)
+def _select(tape: Tape, function: Function, input: Tensor, key: object) -> Tensor | None:
+    if not _is_large(input):
+        return None
+    if (
+        type(key) is slice
+        and key.step is None
+        and key.start is None
+        and type(key.stop) is int
+        and key.stop >= len(input)
+    ):
+        return input.view_as(input)  # whose gradient is not copied into zeros
+    *others, mask = key if isinstance(key, tuple) and key else (key,)
+    is_mask = is_ordinary(mask) and mask.dtype == torch.bool and mask.is_cpu and mask.shape == input.shape[-1:]
+    is_whole = len(others) == input.dim() - 1 and all(type(each) is slice and each == slice(None) for each in others)
+    if not (is_mask and is_whole) or input.dtype != torch.int64 or math.prod(input.shape[:-1]) > 2:
+        return None
+    return load_kernels("cpu").compress(input, mask)
+
+
+@_precedes("cat")
+def _cat(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    first = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else None
+    if (
+        first is None
+        or not _is_large(first)
+        or not first.is_contiguous()
+        or first.dim() > 2
+        or dim not in range(-first.dim(), first.dim())
+    ):
+        return None
+    if not all(
+        is_ordinary(x) and (x.dtype, x.dim(), x.is_cpu, x.requires_grad) == (first.dtype, first.dim(), True, False)
+        for x in tensors
+    ):
+        return None
+    shape = list(first.shape)
+    shape[dim] = sum(x.size(dim) for x in tensors)
+    return torch.cat(list(tensors), dim, out=load_kernels("cpu").empty_like(first, *shape))
+
+
+@_precedes("zeros_like")
+def _zeros_like(tape: Tape, function: Function, input: Tensor) -> Tensor | None:
+    if not _is_large(input) or not input.is_contiguous():
+        return None
+    zeros = load_kernels("cpu").empty_like(input, *input.shape)
+    zeros.data.zero_()  # so that it counts as never written to
+    return zeros
