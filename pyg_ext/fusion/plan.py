@@ -3,6 +3,7 @@
 Plans hold no tensors, indices or lengths. They are made once for each structure, so a warm call only runs one.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -184,7 +185,14 @@ def _copy(value: Value, given: Sequence[Tensor]) -> Tensor:
         return x.narrow(1, first, len(columns)).clone(memory_format=torch.contiguous_format)
     if is_run:
         return torch.nn.functional.pad(x, (first, value.width - first - len(columns)))
-    index = torch.tensor(columns, device=x.device)
+    index = _kept_on(x.device, columns) if x.is_cuda else torch.tensor(columns, device=x.device)
     return (
         x.index_select(1, index) if value.op == "take" else x.new_zeros(x.size(0), value.width).index_add(1, index, x)
     )
+
+
+@functools.cache
+def _kept_on(device: torch.device, columns: tuple[int, ...]) -> Tensor:
+    """A copy to a GPU makes the host wait, and a CUDA graph may read it at any later time."""
+    with torch.inference_mode(False):
+        return torch.tensor(columns, device=device)
