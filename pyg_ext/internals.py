@@ -5,19 +5,22 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
+from torch.nn.modules import module as global_state
 from torch.utils._python_dispatch import _disable_current_modes
 
 Hooks = tuple[Callable[..., object], Callable[..., object]]
 
 # The base class whose `apply` every autograd function reaches before torch 2.14, even through a name bound long ago.
 FunctionBase = torch.autograd.function._SingleLevelFunction
+# PyG replaces `torch.index_select`, and a mode sees the original.
+BUILTINS = torch._C._VariableFunctions
 # Operators of `torch.ops`, whose names don't tell whether they write.
-BUILTINS = torch._C._VariableFunctions  # PyG replaces `torch.index_select`, and a mode sees the original
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 # TorchScript's functions and methods, whose calls no mode sees.
 SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
@@ -167,6 +170,52 @@ count_modes = torch._C._len_torch_function_stack
 top_mode = torch.overrides._get_current_function_mode
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., tuple[Tensor, ...]]:
-    """`function.apply` without the Python around it, which only `torch.func` needs and a small call feels."""
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether somebody would notice if `module` were not called."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or global_state._global_forward_hooks
+        or global_state._global_forward_pre_hooks
+        or global_state._global_backward_hooks
+        or global_state._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether `vmap` hides a dimension of `x`, whose values then can't be read."""
+    return torch._C._functorch.is_batchedtensor(x)
+
+
+def version_of(x: Tensor) -> int | None:
+    """It rises with each edit in place that torch knows of. An inference tensor has none."""
+    return None if x.is_inference() else x._version
+
+
+def aggregation_of(layer: torch.nn.Module) -> torch.nn.Module:
+    """`layer.aggr_module`, without the microsecond that a module's `__getattr__` takes."""
+    return cast(torch.nn.Module, layer._modules.get("aggr_module"))
+
+
+def version_counter(x: Tensor) -> Tensor:
+    """The tensor whose version the views of `x` share."""
+    return x if x._base is None else x._base
+
+
+_LAYER_HOOKS = tuple(
+    f"_{step}_forward_{when}hooks"
+    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+    for when in ("pre_", "")
+)
+
+
+def message_hook_of(layer: torch.nn.Module) -> str | None:
+    """The method that has registered a hook on one of a `MessagePassing` layer's steps, if any has."""
+    state = layer.__dict__
+    for hooks in _LAYER_HOOKS:
+        if state[hooks]:
+            return f"register{hooks[:-1]}"
+    return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyg_ext.fusion.expression import Value
 from pyg_ext.fusion.index import density_of
-from pyg_ext.fusion.plan import Order, Plan, placeholder
+from pyg_ext.fusion.plan import Plan, placeholder
 from pyg_ext.fusion.stages import Density, IndexSlot
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.interface import Kernels
@@ -35,7 +35,7 @@ class End(NamedTuple):
     rows: Csr
     kernels: Kernels
 
-    def in_order_of(self, walk: Order | None) -> Tensor:
+    def in_order_of(self, walk: "End | None") -> Tensor:
         assert walk is not None
         assert walk.rows.neighbor is not None
         return walk.rows.neighbor

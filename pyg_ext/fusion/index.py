@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyg_ext import internals
 from pyg_ext.fusion.rewrites import WIDE
 from pyg_ext.fusion.routing import is_gpu
 from pyg_ext.fusion.stages import Density
@@ -115,7 +116,7 @@ class _Version:
 
     @staticmethod
     def fingerprint(index: Tensor) -> int | None:
-        return None if index.is_inference() else index._version
+        return internals.version_of(index)
 
     def unchanged(self, index: Tensor, fingerprint: int | None) -> bool:
         return self.fingerprint(index) == fingerprint

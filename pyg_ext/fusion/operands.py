@@ -16,11 +16,11 @@ class Operand:
 
     def __init__(self, tensor: Tensor, borrowed: bool = False, is_wide: bool = False) -> None:
         self._tensor, self.borrowed, self.is_wide = tensor, borrowed, is_wide
-        self._version = None if tensor.is_inference() else tensor._version
+        self._version = internals.version_of(tensor)
 
     @property
     def tensor(self) -> Tensor:
-        if self.borrowed and self._version is not None and self._tensor._version != self._version:
+        if self.borrowed and internals.version_of(self._tensor) != self._version:
             raise RuntimeError(
                 f"A tensor of {self._tensor.size(0)} × {self._tensor.size(1)} values was edited in place, by native "
                 "code or another thread, while a fused layer still needed it; edit a copy, or call the layer under "

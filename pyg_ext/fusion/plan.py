@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from pyg_ext.fusion.derivatives import gradients
 from pyg_ext.fusion.epilogues import with_epilogue
@@ -32,7 +33,7 @@ class Order(Protocol):
     @property
     def kernels(self) -> Kernels: ...
 
-    def in_order_of(self, walk: "Order | None") -> Tensor:
+    def in_order_of(self, walk: "Self | None") -> Tensor:
         """Its ids, in the order in which a pass over the rows of `walk` meets the edges."""
 
 
@@ -100,7 +101,7 @@ class Plan:
             reads, writes = (
                 [slots.setdefault(value, len(slots)) for value in part] for part in (stage.reads, stage.writes)
             )
-            return _Launch(stage, reads, writes, [slots[value] for value in stage.reads if value not in needed])
+            return _Launch(stage, reads, writes, [slots[value] for value in set(stage.reads) - needed])
 
         slots, waiting, launches = self._slots, list(stages), []
         while waiting:
@@ -169,7 +170,8 @@ def _run(launch: _Launch, slots: dict[int, Tensor], bindings: Bindings, runner: 
     else:
         columns = [indices[other.number].in_order_of(walk) for other in others] if others else ()
         sizes = [lengths[value.length] for value in values]
-        results = runner(program, Operands(given, numbers, walk and walk.rows, columns, lengths[length], sizes), like)
+        rows = None if walk is None else walk.rows
+        results = runner(program, Operands(given, numbers, rows, columns, lengths[length], sizes), like)
     for at, result in zip(writes, results, strict=True):
         slots[at] = result
     for at in frees:

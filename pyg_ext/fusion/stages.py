@@ -114,7 +114,7 @@ class Layout:
 
     def reads(self, value: Value) -> set[Value]:
         """The tensors that computing `value` reads."""
-        found, seen, stack = set(), set(), [value]
+        found, seen, stack = set[Value](), set[Value](), [value]
         while stack:
             part = stack.pop()
             if part.op == "gather" or part.op in COPIES:

@@ -8,8 +8,8 @@ from torch.nn import BatchNorm1d, Module, functional
 
 from pyg_ext import ops
 from pyg_ext.fusion.routing import current_route, is_fused
+from pyg_ext.internals import is_watched
 from pyg_ext.kernels.interface import Activation
-from pyg_ext.nn.linear import is_watched
 from pyg_ext.ops import activating
 from pyg_ext.ops.arguments import check_probability, check_tensor
 

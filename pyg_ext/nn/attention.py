@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.typing import Adj, OptTensor, Size, SparseTensor
 
+from pyg_ext import internals
 from pyg_ext.kernels.interface import Score
 from pyg_ext.nn.adjacency import Adjacency, DenseBatch
 from pyg_ext.nn.layer import Layer, as_pair, cast, cast_for_kernel, promoted, widened
@@ -132,7 +133,7 @@ class AttentionLayer(Layer):
             out = out.mean(1)
         elif fuses:
             # Nobody else holds `out`, and autograd would copy the gradient of a view that the user writes into.
-            out = torch.ops.aten._unsafe_view.default(out, (out.size(0), heads * self.out_channels))
+            out = internals.untracked_view(out, (out.size(0), heads * self.out_channels))
         else:
             out = out.flatten(1)
         out = cast(out, dtype)

@@ -7,17 +7,13 @@ from torch import Tensor
 from torch_geometric.inspector import Inspector
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
+from pyg_ext import internals
 from pyg_ext.fusion.capture.mode import is_capturing
 from pyg_ext.fusion.routing import current_route, give_way, is_exporting, reason_for_stock
-from pyg_ext.nn.linear import is_watched
+from pyg_ext.internals import is_watched
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 _DRIVERS = ("propagate", "edge_updater")  # PyG replaces these on each class with generated code
-_HOOKS = tuple(
-    f"_{step}_forward_{when}hooks"
-    for step in ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
-    for when in ("pre_", "")
-)
 
 
 class Layer(MessagePassing):
@@ -58,16 +54,15 @@ class Layer(MessagePassing):
         return obstacle is None
 
     def _need_for_messages(self) -> str | None:
-        state, cls, aggregation = self.__dict__, type(self), self._modules.get("aggr_module")
+        state, cls, aggregation = self.__dict__, type(self), internals.aggregation_of(self)
         if type(aggregation) not in cls._fused_aggregations:
             return f"the aggregation is {type(aggregation).__name__}, for which this layer has no kernel"
-        if self._explain:
+        if self.explain:
             return "an explainer needs to see the messages"
-        if self._decomposed_layers > 1:
+        if self.decomposed_layers > 1:
             return "decomposed_layers is above 1"
-        for hooks in _HOOKS:
-            if state[hooks]:
-                return f"a hook from register{hooks[:-1]} needs to see the messages"
+        if register := internals.message_hook_of(self):
+            return f"a hook from {register} needs to see the messages"
         for name, method in cls._fused_steps.items():
             if name in state or getattr(cls, name) is not method:
                 return f"'{name}' is overridden"
@@ -84,7 +79,7 @@ class Layer(MessagePassing):
         return None
 
     def _averages(self) -> bool:
-        return type(self._modules.get("aggr_module")) is MeanAggregation
+        return type(internals.aggregation_of(self)) is MeanAggregation
 
 
 class _NamesakeInspector(Inspector):

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
-from torch.nn.modules import module as global_state
+from torch.nn import Parameter
 from torch_geometric.nn import Linear
 
+from pyg_ext import internals
+from pyg_ext.internals import is_watched
 from pyg_ext.ops.projection import linear
 
 
@@ -33,7 +34,7 @@ def plain_weight(module: Any) -> Tensor | None:
 def movable_weight(module: Any, x: Tensor) -> Tensor | None:
     """The weight, if `module` may be applied on either side of a sum over `x`. Autocast would change the dtypes."""
     weight = plain_weight(module)
-    if weight is None or torch._C._is_any_autocast_enabled():
+    if weight is None or internals.is_any_autocast_enabled():
         return None
     check_input(weight, x, "x")
     return weight
@@ -43,26 +44,11 @@ def is_learning(weight: Tensor) -> bool:
     return weight.requires_grad and torch.is_grad_enabled()
 
 
-def is_watched(module: Module) -> bool:
-    """Whether somebody would notice if `module` were not called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or global_state._global_forward_hooks
-        or global_state._global_forward_pre_hooks
-        or global_state._global_backward_hooks
-        or global_state._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
 def check_input(weight: Tensor, x: Tensor, name: str) -> None:
     _check_width(weight.size(1), x, name)
     if x.device != weight.device:
         raise ValueError(f"'{name}' is on {x.device}, but the layer is on {weight.device}; move one of them with .to()")
-    if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+    if x.dtype != weight.dtype and not internals.is_any_autocast_enabled():
         raise ValueError(f"'{name}' is {x.dtype}, but the layer is {weight.dtype}; pass {name}.to({weight.dtype})")
 
 

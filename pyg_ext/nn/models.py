@@ -11,10 +11,11 @@ from torch_geometric.nn import Linear
 
 from pyg_ext import ops
 from pyg_ext.fusion.routing import Route, backend, current_route, kernels_for
+from pyg_ext.internals import is_watched
 from pyg_ext.nn.activating import between_layers
 from pyg_ext.nn.gat_conv import GATConv
 from pyg_ext.nn.gcn_conv import GCNConv
-from pyg_ext.nn.linear import is_watched, project
+from pyg_ext.nn.linear import project
 from pyg_ext.nn.memory import (
     LayerShape,
     available_bytes,

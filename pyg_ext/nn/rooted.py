@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
 from torch_geometric.typing import Adj, Size
 
+from pyg_ext import internals
 from pyg_ext.fusion.routing import is_transformed
 from pyg_ext.nn.adjacency import Adjacency
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
@@ -51,7 +52,7 @@ class RootedLayer(SummingLayer):
         if dtype != source.dtype:
             _check_weight_dtype(lin, source, dtype, "edge_index" if uses_values else "edge_weight")
 
-        sign = _SIGNS.get(type(self._modules.get("aggr_module")))
+        sign = _SIGNS.get(type(internals.aggregation_of(self)))
         obstacle = self._obstacle_to_summing(source, adjacency)
         if sign and (adjacency.is_matrix or weight is not None or not source.is_cpu):
             obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index' without weights"
@@ -99,7 +100,7 @@ class RootedLayer(SummingLayer):
         if adjacency.is_matrix:
             return self.propagate(adjacency.given, x=(source, target), size=None, **weights)
         is_plain_sum = (
-            type(self._modules.get("aggr_module")) in (SumAggregation, MeanAggregation) and source.is_floating_point()
+            type(internals.aggregation_of(self)) in (SumAggregation, MeanAggregation) and source.is_floating_point()
         )
         source = widened(source) if is_plain_sum else source
         size = (edges.num_sources, edges.num_targets)
@@ -115,7 +116,7 @@ class RootedLayer(SummingLayer):
 
 def _check_weight_dtype(lin: Any, x: Tensor, summed: torch.dtype, name: str) -> None:
     """The weights have made the sum wider than `x`. If `lin` takes only the dtype of `x`, they are to blame."""
-    matrix, is_autocast = plain_weight(lin), torch._C._is_any_autocast_enabled() and summed != torch.float64
+    matrix, is_autocast = plain_weight(lin), internals.is_any_autocast_enabled() and summed != torch.float64
     if matrix is not None and matrix.dtype == x.dtype and not is_autocast:
         raise ValueError(f"'{name}' is {summed}, but the layer is {x.dtype}; pass {name}.to({x.dtype})")
 

@@ -1,5 +1,6 @@
 """An operation whose kernels and derivatives are generated from its formula."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Sequence
@@ -80,7 +81,7 @@ class Generated(Operation[Inputs]):
         given = [grad is not None and value.requires_grad for grad, value in zip(grads, plan.outputs, strict=False)]
         gradient = plan.gradient((*given, *[False] * len(saved)), ())
         everything = [*[getattr(inputs, name) for name in names], *grads, *saved]
-        available = [*[everything[at] for at in plan.saved_at], *compress(grads, given)]
+        available = cast(list[Tensor], [*[everything[at] for at in plan.saved_at], *compress(grads, given)])
         tensors = [x if (x := available[at]).is_contiguous() else _dense(x) for at in gradient.reads]
         found = gradient.plan((False,) * len(tensors)).run(bindings, tensors, kernels.run_program)
         return {names[at]: grad for at, grad in zip(gradient.targets, found, strict=True)}
@@ -113,7 +114,8 @@ class Generated(Operation[Inputs]):
             for name, rows, x in zip(self.names, self.rows, inputs, strict=True)
         ]
         shape = tuple(map(int, cast(Tensor, inputs[0]).shape[1:]))
-        plan = plan_for(lambda *given: self.formula(*given, shape, self.option), described, densities, self.is_square)
+        formula = functools.partial(self.formula, shape=shape, option=self.option)
+        plan = plan_for(formula, described, densities, self.is_square)
         names = list(compress(self.names, described))
         return _Prepared(plan, names, [names[at] for at in plan.unread])
 

@@ -75,7 +75,7 @@ class Operation(ABC, Generic[Inputs]):
             return self.narrowed(run_compiled(self, structure, flags, tensors), dtype)
         tensors, graph = materialized(tensors), cast(Graph, structure and structure.graph(kernels))
         if any(flags):
-            return self.narrowed(_apply(self, kernels, graph, *tensors), dtype)
+            return self.narrowed(cast(Outputs, internals.apply(_Fused, self, kernels, graph, *tensors)), dtype)
         return self.narrowed(self.forward(kernels, graph, (), self.inputs(*tensors))[0], dtype)
 
     def for_reference(self, inputs: Inputs) -> Inputs:
@@ -176,9 +176,6 @@ class _Fused(torch.autograd.Function):
             None,
             *[_shaped(found.get(name), kind[0]) if kind and name in needed else None for name, kind in pairs],
         )
-
-
-_apply = internals.direct_apply(_Fused)
 
 
 def _shaped(grad: Tensor | None, shape: torch.Size) -> Tensor | None:

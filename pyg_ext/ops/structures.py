@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_ext import internals
 from pyg_ext.fusion.routing import is_small, is_transformed, kernels_for
 from pyg_ext.graph import (
     Csr,
@@ -61,7 +62,7 @@ class Structure(ABC):
     def check_if_readable(self) -> None:
         """A traced program sees no values, and is left to the bounds checks of torch's own indexing."""
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if not (traced or self.index.is_meta or torch._C._functorch.is_batchedtensor(self.index)):
+        if not (traced or self.index.is_meta or internals.is_batched(self.index)):
             self._check()
 
     def _checked_build(self, kernels: Kernels) -> Graph:
@@ -102,7 +103,7 @@ class Edges(Structure):
         source_row: int = 0,
     ) -> None:
         check_edge_index(index)
-        self.index = _plain(index)
+        self.index = internals.unwrapped_index(index)
         self.num_sources = num_sources
         self.num_targets = _plain_count(num_targets)
         self.num_loops = _plain_count(num_loops)
@@ -162,7 +163,7 @@ class Groups(Structure):
         check_integers(index, name)
         if index.shape != (length,):
             raise ValueError(f"'{name}' must have shape [{length}], one value an element, but has {list(index.shape)}")
-        self.index = _plain(index)
+        self.index = internals.unwrapped_index(index)
         self.num_edge_ids = length
         self.name = name
         self.has_static_rows = num_segments is not None
@@ -211,7 +212,7 @@ class Offsets(Structure):
         check_integers(ptr, "ptr")
         if ptr.dim() != 1 or ptr.size(0) == 0:
             raise ValueError(f"'ptr' must have shape [segments + 1], but has {list(ptr.shape)}")
-        self.index = _plain(ptr)
+        self.index = internals.unwrapped_index(ptr)
         self.num_edge_ids = length
 
     @property
@@ -267,11 +268,6 @@ class Padded(Structure):
 
     def _kept(self) -> Tensor:
         return self.index.flatten().nonzero().squeeze(1)
-
-
-def _plain(index: Tensor) -> Tensor:
-    """PyG's `EdgeIndex` and `Index` wrap the tensor that owns the memory."""
-    return index if type(index) is Tensor else getattr(index, "_data", index)
 
 
 def _plain_count(count: Any) -> Any:

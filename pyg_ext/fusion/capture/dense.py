@@ -7,6 +7,7 @@ work on its nodes joins its expressions, and the indices that PyG rebuilds at ea
 import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -73,10 +74,10 @@ def _addmm(
     ):
         raise Unfused
     step = steps_on(tape)
-    product = RULES[torch.mm](tape, torch.mm, mat1, mat2)
+    product = cast(Tensor, RULES[torch.mm](tape, torch.mm, mat1, mat2))
     if not isinstance(product, Lazy):
         product = tape.wrap(tape.watch.borrow(product, 0), product.shape, 0, product.dtype, product.device)
-    return RULES[torch.add](tape, torch.add, step(torch.mul, product, alpha), input, alpha=beta)  # type: ignore[return-value]
+    return cast(Tensor, RULES[torch.add](tape, torch.add, step(torch.mul, product, alpha), input, alpha=beta))
 
 
 @_precedes(Tensor.__getitem__)

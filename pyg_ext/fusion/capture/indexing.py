@@ -189,7 +189,7 @@ def _filling(out: Tensor, is_optional: bool) -> float | None:
 
 def _is_new(out: Tensor) -> bool:
     """Whether nothing but the user's own names would notice that `out` gets other memory."""
-    is_untouched = out.is_inference() or out._version == 0
+    is_untouched = not internals.version_of(out)
     is_whole = type(out) is Tensor and out.is_contiguous() and out.untyped_storage().resizable()
     return is_untouched and is_whole and internals.is_unshared(out)
 

@@ -46,7 +46,7 @@ class Watch:
         """`tensor` as an input, with its rows along `axis`, or as one shared row."""
         storage, trains = tensor.untyped_storage(), tensor.requires_grad and torch.is_grad_enabled()
         known = self._of(self.inputs, storage)
-        key = id(tensor), axis, trains, _version(tensor)
+        key = id(tensor), axis, trains, internals.version_of(tensor)
         # Memory that can't be resized is NumPy's or another process's too, and may change at any moment. So may a
         # shared row, to which torch writes unseen if it is a norm's running statistics.
         is_private = storage.resizable() and (trains or axis is not None)
@@ -68,7 +68,7 @@ class Watch:
     def index(self, ids: Tensor, num_rows: int) -> Index | None:
         storage = ids.untyped_storage()
         known = self._of(self.indices, storage) if storage.resizable() else {}
-        key = ids.storage_offset(), ids.shape, ids.stride(), ids.dtype, num_rows, _version(ids)
+        key = ids.storage_offset(), ids.shape, ids.stride(), ids.dtype, num_rows, internals.version_of(ids)
         if key not in known:
             known[key] = index_of(ids, num_rows, load_kernels(ids.device.type))
         return known[key]
@@ -112,10 +112,6 @@ class Watch:
     @staticmethod
     def _of(entries: _ByStorage[Entry], storage: UntypedStorage) -> dict[Hashable, Entry]:
         return entries.setdefault(weak_key(storage, entries), {})
-
-
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 @functools.lru_cache(maxsize=1024)

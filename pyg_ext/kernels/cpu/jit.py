@@ -24,7 +24,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import models, overload_method, register_jitable, register_model
 
-from pyg_ext.kernels import interface
+from pyg_ext.kernels import interface, program
 from pyg_ext.kernels.cpu.frame import HEADER_FORMAT, bodies, run_frame
 from pyg_ext.kernels.cpu.layout import HOST
 from pyg_ext.kernels.cpu.threads import run_parts
@@ -114,7 +114,7 @@ def _compile(body: Callable[..., None], arguments: list[Any]) -> Any:
         return compile_entry(cache=False)(entry)
 
 
-def compile_emitted(identity: object, emit: Callable[[ir.IRBuilder, ir.Value], None]) -> Callable[[bytes], None]:
+def compile_emitted(identity: object, emit: Callable[[ir.IRBuilder, ir.Value], object]) -> Callable[[bytes], None]:
     """An entry point whose code `emit` writes, given the frame's address. The `repr` of `identity` tells it apart.
 
     Skipping Numba's type inference makes this several times as quick as `kernel`.
@@ -126,7 +126,7 @@ def compile_emitted(identity: object, emit: Callable[[ir.IRBuilder, ir.Value], N
         return _Entry(_libraries[name].get_pointer_to_function(name))
 
 
-def _library(name: str, emit: Callable[[ir.IRBuilder, ir.Value], None]) -> CodeLibrary:
+def _library(name: str, emit: Callable[[ir.IRBuilder, ir.Value], object]) -> CodeLibrary:
     def entry() -> None: ...
 
     entry.__qualname__, context = name, cpu_target.target_context
@@ -157,5 +157,5 @@ def _variant_name(prefix: str, identity: object) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [Path(interface.__file__), Path(program.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -121,7 +121,9 @@ class Schedule:
             number: Output(steps[number].args[0], Place.ROW, steps[number].op, *steps[number].args[1:])
             for number in self.reductions
         }
-        ahead = {Place.ROW: builder.add(row.number, INT64(PREFETCH_ROWS))} if any(self.variant.far) else {}
+        ahead: dict[int, ir.Value] = (
+            {Place.ROW: builder.add(row.number, INT64(PREFETCH_ROWS))} if any(self.variant.far) else {}
+        )
         origin = Position({Place.ROW: row.number, Place.SHARED: INT64(0)}, ahead, INT64(0), INT64(0), {})
         with emitter.each_tile(axes, origin) as tile:
             totals = dict.fromkeys([*reduced.values(), *epilogue.values()])

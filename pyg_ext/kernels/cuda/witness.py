@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pyg_ext import internals
 from pyg_ext.kernels.cuda.launching import ceil_div, launch
 
 _BLOCK = tl.constexpr(2048)
@@ -29,7 +30,7 @@ def fingerprint(index: Tensor) -> Fingerprint:
 
 def unchanged(index: Tensor, fingerprint: Fingerprint) -> bool:
     counter = fingerprint.counter and fingerprint.counter()
-    if counter is _counter_of(index) and index._version == fingerprint.version:
+    if counter is internals.version_counter(index) and internals.version_of(index) == fingerprint.version:
         _run(index, fingerprint.checksums, verify=True)
         return True
     # An edit, an alias that counts its own versions, or an inference tensor, which counts none: the host must look.
@@ -39,14 +40,12 @@ def unchanged(index: Tensor, fingerprint: Fingerprint) -> bool:
     return True
 
 
-def _counter_of(index: Tensor) -> Tensor:
-    """Views count their versions together with their base."""
-    return index if index._base is None else index._base
-
-
 def _note_version(fingerprint: Fingerprint, index: Tensor) -> None:
     if not index.is_inference():
-        fingerprint.counter, fingerprint.version = weakref.ref(_counter_of(index)), index._version
+        fingerprint.counter, fingerprint.version = (
+            weakref.ref(internals.version_counter(index)),
+            internals.version_of(index),
+        )
 
 
 def _checksums(index: Tensor) -> Tensor:
