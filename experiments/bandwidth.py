@@ -24,13 +24,13 @@ from experiments.benchmark.inputs import ARXIV
 from experiments.benchmark.report import as_markdown, number
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import cpu
-from pyg_ext.kernels.cpu.gathering import gather_rows
-from pyg_ext.kernels.cpu.numbering import renumber_
+from pyg_ext.kernels.cpu.gather import gather_rows
+from pyg_ext.kernels.cpu.relabel import relabel_
 from pyg_ext.kernels.cpu.sampling import draw_edges
 from pyg_ext.kernels.interface import Activate, Activation, Dropout, Norm, Score
-from pyg_ext.ops.aggregation import extremes, sum_messages
-from pyg_ext.ops.attention import softmax_and_sum
-from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.base.structures import Edges
+from pyg_ext.ops.graph.aggregation import extremes, sum_messages
+from pyg_ext.ops.graph.attention import softmax_and_sum
 from pyg_ext.training.runs import environment
 
 CALLS = 15
@@ -88,7 +88,7 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     read = rows.ptr, everyone, drawn.neighbor.int(), drawn.edge.int()
     yield Kernel("Draw 10 edges a node", lambda: draw_edges(rows, everyone, 10), read)
     found = drawn.neighbor
-    yield Kernel("Renumber them", lambda: (renumber_(found.clone(), everyone[:1024], nodes), found), found)
+    yield Kernel("Renumber them", lambda: (relabel_(found.clone(), everyone[:1024], nodes), found), found)
     yield Kernel("Gather rows, width 128", lambda: gather_rows(x, everyone), (x, everyone))
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import pyg_ext
 from pyg_ext import ops
-from pyg_ext.kernels.cpu import threads
+from pyg_ext.kernels.cpu.language import threads
 from tests.support import assert_agree, random_edges, torch_threads
 
 NODES, EDGES = 900, 40_000  # enough for several threads
@@ -139,7 +139,7 @@ def test_no_cache_folder_is_writable(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("processor", ["haswell", "generic"])
 def test_processors_with_narrower_vectors(tmp_path, processor):
-    if processor == "haswell" and "+avx2" not in pyg_ext.kernels.cpu.layout.HOST[2]:
+    if processor == "haswell" and "+avx2" not in pyg_ext.kernels.cpu.language.layout.HOST[2]:
         pytest.skip("needs AVX2")
     program = """
         import pytest, sys

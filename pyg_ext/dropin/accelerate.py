@@ -8,15 +8,15 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch_geometric import nn as pyg
 
 from pyg_ext.dropin.captured import capture_calls
+from pyg_ext.nn.conv.gat_conv import GATConv
+from pyg_ext.nn.conv.gatv2_conv import GATv2Conv
+from pyg_ext.nn.conv.gcn_conv import GCNConv
+from pyg_ext.nn.conv.gin_conv import GINConv
+from pyg_ext.nn.conv.graph_conv import GraphConv
+from pyg_ext.nn.conv.lg_conv import LGConv
+from pyg_ext.nn.conv.sage_conv import SAGEConv
 from pyg_ext.nn.dropout import Dropout
-from pyg_ext.nn.gat_conv import GATConv
-from pyg_ext.nn.gatv2_conv import GATv2Conv
-from pyg_ext.nn.gcn_conv import GCNConv
-from pyg_ext.nn.gin_conv import GINConv
-from pyg_ext.nn.graph_conv import GraphConv
 from pyg_ext.nn.layer import Layer
-from pyg_ext.nn.lg_conv import LGConv
-from pyg_ext.nn.sage_conv import SAGEConv
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -20,7 +20,7 @@ from pyg_ext.dropin.sizes import is_large
 from pyg_ext.fusion.capture.mode import active_tape, capture
 from pyg_ext.fusion.capture.tape import Log, Tape
 from pyg_ext.fusion.routing import capture_obstacle
-from pyg_ext.ops.projection import linear
+from pyg_ext.ops.dense.linear import linear
 
 Method = Callable[..., object]
 

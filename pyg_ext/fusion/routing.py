@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pyg_ext import internals
 from pyg_ext.fusion import admission
-from pyg_ext.fusion.expression import Value
-from pyg_ext.fusion.proven import is_proven
-from pyg_ext.fusion.rewrites import WIDE
+from pyg_ext.fusion.expression.proven import is_proven
+from pyg_ext.fusion.expression.rewrites import WIDE
+from pyg_ext.fusion.expression.values import Value
 from pyg_ext.internals import is_exporting, is_transformed
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.interface import Kernels
@@ -71,7 +71,7 @@ def current_route() -> Route:
     return _choice.route
 
 
-def give_way(obstacle: str) -> None:
+def raise_if_forced(obstacle: str) -> None:
     """Lets a call leave the fused route, unless the user has forced that route."""
     if _choice.route == "fused":
         raise RuntimeError(f"backend('fused') can't serve this call: {obstacle}")
@@ -82,7 +82,7 @@ def is_fused(data: Tensor) -> bool:
     if _choice.route in ("messages", "reference"):
         return False
     if obstacle := kernel_obstacle(data):
-        give_way(obstacle)
+        raise_if_forced(obstacle)
     return not obstacle
 
 
@@ -151,7 +151,7 @@ def capture_obstacle(is_large: Callable[[], bool]) -> str | None:
     if internals.is_dynamo_watching():
         return "torch.compile is at work"
     if obstacle := _obstacle_of_the_moment() or _dispatch_obstacle():
-        give_way(obstacle)
+        raise_if_forced(obstacle)
     return obstacle
 
 
@@ -192,7 +192,7 @@ def generation_obstacle(device: torch.device) -> str | None:
     if device not in _generated_verdicts:
         _generated_verdicts[device] = admission.inspect_device(device, torch.float32, generated=True)
     if obstacle := _generated_verdicts[device]:
-        give_way(obstacle)
+        raise_if_forced(obstacle)
     return obstacle
 
 

@@ -18,7 +18,7 @@ MAX_STORAGES = 512
 MAX_ENTRIES_PER_STORAGE = 16
 
 
-class Witness(Protocol):
+class Fingerprinter(Protocol):
     """Tells whether a tensor still holds what it held. Each back end has its own way."""
 
     def fingerprint(self, index: Tensor) -> Any: ...
@@ -45,7 +45,7 @@ def weak_key(owner: Owner, entries: OrderedDict[weakref.ref[Owner], Derived]) ->
     return weakref.ref(owner, functools.partial(entries.pop, default=None))
 
 
-def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], witness: Witness) -> Derived:
+def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], fingerprinter: Fingerprinter) -> Derived:
     """Returns `build()`, from the cache if `index` and `recipe` are as they were.
 
     The result must not refer to the memory of `index`, or neither would ever be freed.
@@ -57,8 +57,8 @@ def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], witnes
         _entries.popitem(last=False)
     key = (recipe, index.storage_offset(), index.shape, index.stride(), index.dtype)
     entry = entries.pop(key, None)
-    if entry is None or not witness.unchanged(index, entry.fingerprint):
-        entry = _Entry(witness.fingerprint(index), build())
+    if entry is None or not fingerprinter.unchanged(index, entry.fingerprint):
+        entry = _Entry(fingerprinter.fingerprint(index), build())
     entries[key] = entry
     for oldest in list(entries)[:-MAX_ENTRIES_PER_STORAGE]:
         entries.pop(oldest, None)

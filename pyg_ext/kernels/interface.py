@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
-from pyg_ext.graph.cache import Witness
+from pyg_ext.graph.cache import Fingerprinter
 from pyg_ext.kernels.program import Operands, Program
 
 # Dropout keeps (row, column) if the top 24 bits of a hash reach a threshold: see `reference.dropout_factors`.
@@ -98,7 +98,7 @@ def softmax_shift(greatest: Tensor) -> Tensor:
     return greatest.nan_to_num(math.nan, math.inf, 0.0)
 
 
-class Kernels(Witness, Protocol):
+class Kernels(Fingerprinter, Protocol):
     MIN_MATMUL_WORK: int  # with fewer multiplications, torch's lower overhead beats `matmul`
     HAS_OWN_BODIES: bool  # whether sums and graph attention run on the hand-written kernels below
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.cuda import aggregation
-from pyg_ext.kernels.cuda.pieces import Plan
+from pyg_ext.kernels.cuda.language.pieces import Plan
 from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {

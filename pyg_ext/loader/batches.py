@@ -54,7 +54,7 @@ def _length(value: Any, dim: Any) -> int | None:
 
 def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
     """Reads only the chosen rows, and copies them once."""
-    from pyg_ext.kernels.cpu.gathering import can_gather, gather_rows
+    from pyg_ext.kernels.cpu.gather import can_gather, gather_rows
 
     if (length := _length(value, dim)) is None:  # a TensorFrame
         return index_select(value, index.to(value.device), dim)

@@ -146,7 +146,7 @@ class _Walk:
 
     def _expand(self, first: int, *how: Any) -> tuple[Tensor, _Edges]:
         """Draws edges of the nodes from `first` on. Gives the keys with the new ones appended, and the edges."""
-        from pyg_ext.kernels.cpu.numbering import renumber_
+        from pyg_ext.kernels.cpu.relabel import relabel_
         from pyg_ext.kernels.cpu.sampling import draw_edges
 
         frontier = self.keys[first:]
@@ -156,7 +156,7 @@ class _Walk:
         check_ids(edge, self.csr.num_entries, "edge", "edges")
         if self.disjoint:
             found += (frontier - nodes).index_select(0, position)
-        keys = renumber_(found, self.keys, self.span)
+        keys = relabel_(found, self.keys, self.span)
         return keys, (found, position.add_(first), edge)
 
 

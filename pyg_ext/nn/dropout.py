@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyg_ext.ops.dropping import dropout
+from pyg_ext.ops.dense.dropout import dropout
 
 
 class Dropout(torch.nn.Dropout):

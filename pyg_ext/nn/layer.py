@@ -9,7 +9,7 @@ from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture.mode import is_capturing
-from pyg_ext.fusion.routing import current_route, give_way, is_exporting, reason_for_stock
+from pyg_ext.fusion.routing import current_route, is_exporting, raise_if_forced, reason_for_stock
 from pyg_ext.internals import is_watched
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
@@ -50,7 +50,7 @@ class Layer(MessagePassing):
             return False
         obstacle = obstacle or self._need_for_messages() or reason_for_stock(x)
         if obstacle is not None and (torch.compiler.is_compiling() or not is_capturing()):  # a capture fuses messages
-            give_way(obstacle)
+            raise_if_forced(obstacle)
         return obstacle is None
 
     def _need_for_messages(self) -> str | None:

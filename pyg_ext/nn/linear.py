@@ -9,7 +9,7 @@ from torch_geometric.nn import Linear
 
 from pyg_ext import internals
 from pyg_ext.internals import is_watched
-from pyg_ext.ops.projection import linear
+from pyg_ext.ops.dense.linear import linear
 
 
 def project(module: Any, x: Tensor, name: str = "x") -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pyg_ext.ops.argmax import segment_argmax
-from pyg_ext.ops.arguments import check_tensor
-from pyg_ext.ops.ragged import ragged_attention, ragged_scores, sole_sequence
-from pyg_ext.ops.softmax import segment_log_softmax
+from pyg_ext.ops.base.arguments import check_tensor
+from pyg_ext.ops.segment.argmax import segment_argmax
+from pyg_ext.ops.segment.ragged import ragged_attention, ragged_scores, sole_sequence
+from pyg_ext.ops.segment.softmax import segment_log_softmax
 
 
 class PointerNet(torch.nn.Module):

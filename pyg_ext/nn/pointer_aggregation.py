@@ -7,8 +7,8 @@ from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 from torch_geometric.nn.dense import Linear
 
-from pyg_ext.ops.ragged import ragged_attention
-from pyg_ext.ops.segmenting import segments
+from pyg_ext.ops.segment.ragged import ragged_attention
+from pyg_ext.ops.segment.segments import segments
 
 
 class PointerAggregation(Aggregation):

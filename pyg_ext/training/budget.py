@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pyg_ext.datasets.source import Size
-from pyg_ext.nn.memory import LayerShape, available_bytes, message_floats_per_edge, missing_kernels
+from pyg_ext.nn.models.memory import LayerShape, available_bytes, message_floats_per_edge, missing_kernels
 from pyg_ext.training.blocks import Block
 from pyg_ext.training.recipes import DEFAULT_BATCH_SIZE, Recipe
 from pyg_ext.training.task import build_network

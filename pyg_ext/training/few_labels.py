@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from pyg_ext import ops
 from pyg_ext.nn import LGConv
-from pyg_ext.ops.sparse import entries, with_values
+from pyg_ext.ops.graph.sparse import entries, with_values
 
 
 def drop_nodes(x: Tensor, p: float) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_ext.nn.links import LinkPredictor
+from pyg_ext.nn.models.links import LinkPredictor
 from pyg_ext.training.budget import message_bytes, require_room_for_rows
 from pyg_ext.training.recipes import Recipe
 from pyg_ext.training.task import Scores, Task, build_network

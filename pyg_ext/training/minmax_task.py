@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.utils import cumsum
 
-from pyg_ext.ops.argmax import segment_argmax
+from pyg_ext.ops.segment.argmax import segment_argmax
 
 FEATURES = 10
 MIN_COORDINATE = 3

@@ -9,10 +9,10 @@ from torch_geometric.utils import scatter
 
 import pyg_ext
 from pyg_ext.fusion.capture.elementwise import CONDITIONS, FORMULAS
-from pyg_ext.fusion.evaluation import prepare
-from pyg_ext.fusion.expression import apply
-from pyg_ext.fusion.functions import DERIVATIVES
-from pyg_ext.fusion.operands import Operand, input_of
+from pyg_ext.fusion.expression.functions import DERIVATIVES
+from pyg_ext.fusion.expression.values import apply
+from pyg_ext.fusion.plan.evaluation import prepare
+from pyg_ext.fusion.plan.operands import Operand, input_of
 from tests.support import assert_agree
 
 DTYPES = (torch.float32, torch.float64)

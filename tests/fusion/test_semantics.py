@@ -13,7 +13,7 @@ import torch
 import pyg_ext
 from pyg_ext.fusion.capture.mode import is_capturing
 from pyg_ext.fusion.capture.tape import Tape
-from pyg_ext.kernels.cpu import programs
+from pyg_ext.kernels.cpu.generated import programs
 from tests.dropin.programs import EDGES, NODES, WIDTH, any_size, captured, compare, inputs, total  # noqa: F401
 from tests.support import assert_agree, with_gradients
 

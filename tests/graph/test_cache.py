@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyg_ext import ops
 from pyg_ext.fusion.routing import load_kernels
 from pyg_ext.graph.cache import MAX_ENTRIES_PER_STORAGE, MAX_STORAGES
-from pyg_ext.ops.structures import Edges, Groups
+from pyg_ext.ops.base.structures import Edges, Groups
 from tests.support import assert_agree, graphs, random_edges
 
 

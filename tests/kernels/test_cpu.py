@@ -9,7 +9,8 @@ import torch
 
 from pyg_ext import ops
 from pyg_ext.kernels import cpu
-from pyg_ext.kernels.cpu import products, threads
+from pyg_ext.kernels.cpu import products
+from pyg_ext.kernels.cpu.language import threads
 from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program, Step
 from tests.kernels.test_parity import check_aggregate, check_attention, edges_of
 from tests.support import FORMS, SMALL_SHAPE, assert_agree, random_edges, torch_threads, with_gradients

@@ -11,8 +11,8 @@ from pyg_ext import ops
 from pyg_ext.fusion import routing
 from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Dropout, Score
-from pyg_ext.ops.aggregation import sum_messages
-from pyg_ext.ops.attention import node_scores, softmax_and_sum
+from pyg_ext.ops.graph.aggregation import sum_messages
+from pyg_ext.ops.graph.attention import node_scores, softmax_and_sum
 from tests.kernels.test_parity import check, check_aggregate, check_attention, check_sequences, edges_of, segments_of
 from tests.support import FORMS, SMALL_SHAPE, assert_agree, random_edges, with_gradients
 

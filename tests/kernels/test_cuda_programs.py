@@ -13,8 +13,9 @@ from torch_geometric.utils import scatter
 
 import pyg_ext
 from experiments.benchmark.families import LAYERS
-from pyg_ext.fusion import index, routing
-from pyg_ext.fusion.functions import DERIVATIVES
+from pyg_ext.fusion import routing
+from pyg_ext.fusion.expression.functions import DERIVATIVES
+from pyg_ext.fusion.plan import index
 from pyg_ext.graph import Csr
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Output, Place, Program, Step

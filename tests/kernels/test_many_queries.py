@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_ext import ops
-from pyg_ext.kernels.cpu import many_queries
+from pyg_ext.kernels.cpu.segment import many_queries
 from tests.kernels.test_parity import check_attention, check_sequences, flags
 from tests.support import SMALL_SHAPE, assert_agree, graphs, random_edges, torch_threads, with_gradients
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import pyg_ext
 from pyg_ext import ops
 from pyg_ext.kernels.interface import Score
-from pyg_ext.ops.aggregation import sum_messages
-from pyg_ext.ops.attention import node_scores, softmax_and_sum
-from pyg_ext.ops.ragged import ragged_scores
-from pyg_ext.ops.structures import Edges, Groups, Offsets, Padded
+from pyg_ext.ops.base.structures import Edges, Groups, Offsets, Padded
+from pyg_ext.ops.graph.aggregation import sum_messages
+from pyg_ext.ops.graph.attention import node_scores, softmax_and_sum
+from pyg_ext.ops.segment.ragged import ragged_scores
 from tests.support import (
     FORMS,
     HEAD_SHAPES,

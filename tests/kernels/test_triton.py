@@ -23,7 +23,7 @@ from pyg_ext import ops
 from pyg_ext.fusion import admission, routing
 from pyg_ext.kernels import selftest
 from pyg_ext.kernels.interface import Dropout
-from pyg_ext.ops import operation
+from pyg_ext.ops.base import operation
 from tests.kernels import test_cuda_kernels as corners
 from tests.kernels import test_cuda_programs as programs
 from tests.kernels import test_parity as parity

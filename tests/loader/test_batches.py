@@ -13,7 +13,7 @@ from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.utils import to_dense_adj
 
-from pyg_ext.kernels.cpu import gathering
+from pyg_ext.kernels.cpu import gather as gathering
 from pyg_ext.loader import LinkNeighborLoader, NeighborLoader, NeighborSampler
 from tests.loader.graphs import as_lists, assert_part_of, attributed, breadth_first, incoming
 from tests.support import assert_agree, graphs

@@ -9,7 +9,7 @@ from torch.nn import BatchNorm1d, functional
 from pyg_ext import backend
 from pyg_ext.kernels import cpu
 from pyg_ext.nn import activate
-from pyg_ext.nn.activating import between_layers
+from pyg_ext.nn.norm_act import between_layers
 from tests.support import assert_agree, torch_threads, with_gradients
 
 ACTIVATIONS = {None: torch.clone, "relu": functional.relu, "elu": functional.elu}

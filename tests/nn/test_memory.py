@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from pyg_ext import backend
-from pyg_ext.nn import GAT, GCN, memory
+from pyg_ext.nn import GAT, GCN
+from pyg_ext.nn.models import memory
 from pyg_ext.training.devices import peak_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's limits and peaks")

@@ -6,7 +6,8 @@ import torch
 import torch_geometric.nn
 
 from pyg_ext import backend
-from pyg_ext.nn import GCN, models
+from pyg_ext.nn import GCN
+from pyg_ext.nn.models import node as models
 from tests.support import assert_agree, random_edges, with_gradients
 
 GAT = partial(models.GAT, act="elu")

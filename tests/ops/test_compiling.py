@@ -6,10 +6,10 @@ import torch
 import pyg_ext
 from pyg_ext import ops
 from pyg_ext.kernels.interface import Score
-from pyg_ext.ops.attention import softmax_and_sum
-from pyg_ext.ops.projection import linear
-from pyg_ext.ops.ragged import ragged_scores
-from pyg_ext.ops.structures import Edges
+from pyg_ext.ops.base.structures import Edges
+from pyg_ext.ops.dense.linear import linear
+from pyg_ext.ops.graph.attention import softmax_and_sum
+from pyg_ext.ops.segment.ragged import ragged_scores
 from tests.support import SMALL_SHAPE, assert_agree, random_edges, with_gradients
 
 HEADS, CHANNELS = SMALL_SHAPE

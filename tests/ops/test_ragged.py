@@ -7,7 +7,7 @@ from torch_geometric.utils import to_dense_batch
 
 from pyg_ext import backend
 from pyg_ext.ops import ragged_attention
-from pyg_ext.ops.ragged import ragged_scores
+from pyg_ext.ops.segment.ragged import ragged_scores
 from tests import sequences
 from tests.sequences import (
     LENGTHS,

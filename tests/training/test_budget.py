@@ -94,7 +94,7 @@ def test_without_kernels_the_messages_count_and_the_refusal_says_why(name, model
         data, recipe = synthetic_graph(500, 50_000), Recipe(model, fanout=None if name == "nodes" else (-1, -1))
     leave({"ogbg-molesol": 200_000, "ogbl-ddi": 250_000}.get(name, 6_000_000))
     Trainer(data, recipe)
-    monkeypatch.setattr("pyg_ext.nn.memory.kernel_obstacle", lambda data: "the card is too old")
+    monkeypatch.setattr("pyg_ext.nn.models.memory.kernel_obstacle", lambda data: "the card is too old")
     with pytest.raises(MemoryError, match=r"without kernels \(the card is too old\)"):
         Trainer(data, recipe)
 

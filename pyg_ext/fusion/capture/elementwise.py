@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from pyg_ext import internals
-from pyg_ext.fusion import expression
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, RULES, is_ordinary, register, replace, value_of, without_broadcast
 from pyg_ext.fusion.capture.shapes import wrap_like
 from pyg_ext.fusion.capture.tape import Tape, Unfused
-from pyg_ext.fusion.columns import by_parts
-from pyg_ext.fusion.expression import Value, apply, constant_of, detach, number, where
-from pyg_ext.fusion.operands import Operand, input_of
+from pyg_ext.fusion.expression import values as expression
+from pyg_ext.fusion.expression.columns import by_parts
+from pyg_ext.fusion.expression.values import Value, apply, constant_of, detach, number, where
+from pyg_ext.fusion.plan.operands import Operand, input_of
 
 Term = Value | float
 _MAX_WHOLE_POWER = 8

@@ -11,11 +11,11 @@ from pyg_ext.fusion.capture.lazy import Function, Lazy
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, replace, row_shape, value_of
 from pyg_ext.fusion.capture.shapes import view
 from pyg_ext.fusion.capture.tape import Tape, Unfused
-from pyg_ext.fusion.columns import by_parts
-from pyg_ext.fusion.expression import Value, constant_of, gather, number, reduce, walk, where
-from pyg_ext.fusion.index import Index, is_recording_graph, repays_sorting
-from pyg_ext.fusion.rewrites import WIDE
-from pyg_ext.fusion.routing import current_route, defers, give_way, is_gpu
+from pyg_ext.fusion.expression.columns import by_parts
+from pyg_ext.fusion.expression.rewrites import WIDE
+from pyg_ext.fusion.expression.values import Value, constant_of, gather, number, reduce, walk, where
+from pyg_ext.fusion.plan.index import Index, is_recording_graph, repays_sorting
+from pyg_ext.fusion.routing import current_route, defers, is_gpu, raise_if_forced
 
 _REDUCERS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 
@@ -37,7 +37,7 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
     if is_gpu(ids.device) and not repays_sorting(ids, num_rows, width, is_due or current_route() == "fused"):
         stop = "sorting a new index makes the host wait, which a CUDA graph can't and a small call doesn't repay"
         tape.log.stops[stop] = None
-        give_way(stop)
+        raise_if_forced(stop)
         raise Unfused
     index = tape.watch.index(ids, num_rows)
     if index is None:  # torch counts a negative one from the end, or says what is wrong

@@ -12,9 +12,9 @@ from torch.autograd.function import FunctionCtx
 from torch.utils._pytree import tree_map_only
 
 from pyg_ext import internals
-from pyg_ext.fusion.evaluation import Tap, backward, kept_among, prepare
-from pyg_ext.fusion.expression import Value, walk
-from pyg_ext.fusion.operands import Operand
+from pyg_ext.fusion.expression.values import Value, walk
+from pyg_ext.fusion.plan.evaluation import Tap, backward, kept_among, prepare
+from pyg_ext.fusion.plan.operands import Operand
 
 Function = Callable[..., object]
 METADATA = {

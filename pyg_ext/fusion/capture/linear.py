@@ -14,11 +14,11 @@ from torch import Tensor
 from pyg_ext.fusion.capture.lazy import Function, Lazy
 from pyg_ext.fusion.capture.rules import is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
-from pyg_ext.fusion.columns import parts_of
-from pyg_ext.fusion.expression import Value, fold_inner, gather, repeat
-from pyg_ext.fusion.index import Index
-from pyg_ext.fusion.operands import Operand, copy_of, input_of
-from pyg_ext.fusion.rewrites import WIDE, as_products, is_wide, on_nodes, sum_of_products
+from pyg_ext.fusion.expression.columns import parts_of
+from pyg_ext.fusion.expression.rewrites import WIDE, as_products, is_wide, on_nodes, sum_of_products
+from pyg_ext.fusion.expression.values import Value, fold_inner, gather, repeat
+from pyg_ext.fusion.plan.index import Index
+from pyg_ext.fusion.plan.operands import Operand, copy_of, input_of
 
 _MAX_COLUMNS = 16  # of edge features that a kernel multiplies itself
 

@@ -11,9 +11,9 @@ from torch import Tensor, UntypedStorage
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, as_matrix, tensors_in
-from pyg_ext.fusion.expression import Value
-from pyg_ext.fusion.index import Index, index_of
-from pyg_ext.fusion.operands import Operand, input_of
+from pyg_ext.fusion.expression.values import Value
+from pyg_ext.fusion.plan.index import Index, index_of
+from pyg_ext.fusion.plan.operands import Operand, input_of
 from pyg_ext.fusion.routing import load_kernels
 from pyg_ext.graph.cache import weak_key
 

@@ -16,7 +16,7 @@ from pyg_ext.fusion.capture import dense, elementwise, indexing, linear, norms, 
 from pyg_ext.fusion.capture.lazy import METADATA, Bypassed, Function, Lazy, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Context, Tape, Unfused
-from pyg_ext.fusion.rewrites import WIDE
+from pyg_ext.fusion.expression.rewrites import WIDE
 from pyg_ext.fusion.routing import defers, is_gpu, may_capture
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]

@@ -9,10 +9,10 @@ from torch.nn import functional
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
 from pyg_ext.fusion.capture.rules import is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
-from pyg_ext.fusion.columns import by_parts
-from pyg_ext.fusion.expression import Value, apply, detach, total
-from pyg_ext.fusion.operands import Operand, input_of
-from pyg_ext.fusion.rewrites import is_wide
+from pyg_ext.fusion.expression.columns import by_parts
+from pyg_ext.fusion.expression.rewrites import is_wide
+from pyg_ext.fusion.expression.values import Value, apply, detach, total
+from pyg_ext.fusion.plan.operands import Operand, input_of
 
 
 @register(functional.normalize)

@@ -15,10 +15,10 @@ from torch import Tensor
 from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, Lazy, lazy_tensors
 from pyg_ext.fusion.capture.tape import Tape, Unfused
-from pyg_ext.fusion.columns import select
-from pyg_ext.fusion.expression import Value, constant_of, number
-from pyg_ext.fusion.index import is_recording_graph
-from pyg_ext.fusion.rewrites import WIDE
+from pyg_ext.fusion.expression.columns import select
+from pyg_ext.fusion.expression.rewrites import WIDE
+from pyg_ext.fusion.expression.values import Value, constant_of, number
+from pyg_ext.fusion.plan.index import is_recording_graph
 
 Rule = TypeVar("Rule", bound=Function)
 MAX_WIDTH = 2**16

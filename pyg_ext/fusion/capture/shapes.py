@@ -13,8 +13,8 @@ from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, broadcast_columns, column_numbers, register, row_shape, value_of
 from pyg_ext.fusion.capture.tape import Tape, Unfused, twin_of
-from pyg_ext.fusion.columns import by_parts, select, sum_columns
-from pyg_ext.fusion.expression import Value, apply, join, stretch, where
+from pyg_ext.fusion.expression.columns import by_parts, select, sum_columns
+from pyg_ext.fusion.expression.values import Value, apply, join, stretch, where
 
 _VIEWS = (
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "broadcast_to", "contiguous"),

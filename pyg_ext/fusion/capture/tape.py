@@ -33,13 +33,13 @@ from pyg_ext.fusion.capture.lazy import (
     tensors_in,
 )
 from pyg_ext.fusion.capture.memory import Watch
-from pyg_ext.fusion.columns import select
-from pyg_ext.fusion.evaluation import Tap, prepare
-from pyg_ext.fusion.expression import Value, constant_of, detach, number, walk
-from pyg_ext.fusion.index import Index
-from pyg_ext.fusion.operands import copy_of
-from pyg_ext.fusion.rewrites import WIDE, is_wide
-from pyg_ext.fusion.routing import expression_obstacle, give_way
+from pyg_ext.fusion.expression.columns import select
+from pyg_ext.fusion.expression.rewrites import WIDE, is_wide
+from pyg_ext.fusion.expression.values import Value, constant_of, detach, number, walk
+from pyg_ext.fusion.plan.evaluation import Tap, prepare
+from pyg_ext.fusion.plan.index import Index
+from pyg_ext.fusion.plan.operands import copy_of
+from pyg_ext.fusion.routing import expression_obstacle, raise_if_forced
 from pyg_ext.graph.cache import weak_key
 
 Arguments = ParamSpec("Arguments")
@@ -250,7 +250,7 @@ class Tape:
         name = getattr(cause, "__qualname__" if isinstance(cause, type) else "__name__", type(cause).__name__)
         reason = f"'{name}' at {_users_line()} {problem}"
         self.log.stops[reason] = None
-        give_way(reason)
+        raise_if_forced(reason)
 
     @_as_recorded
     def evaluate(self, values: Sequence[Value], like: Tensor) -> Sequence[Tensor]:

@@ -1,21 +1,21 @@
 """The Numba back end. It provides `interface.Kernels`."""
 
-from pyg_ext.kernels.cpu.activating import (
+from pyg_ext.kernels.cpu.csr import build_graph, compress, fingerprint, group, inverse_counts, unchanged
+from pyg_ext.kernels.cpu.dropout_hash import dropout
+from pyg_ext.kernels.cpu.generated.programs import finishes, run_program, scatters, segment_sums
+from pyg_ext.kernels.cpu.language.memory import empty_like
+from pyg_ext.kernels.cpu.norm_act import (
     activate,
     activate_backward,
     activate_backward_in_place,
     activate_sums,
     moments,
 )
-from pyg_ext.kernels.cpu.attending import attention
-from pyg_ext.kernels.cpu.attending_backward import attention_backward
-from pyg_ext.kernels.cpu.building import build_graph, compress, fingerprint, group, inverse_counts, unchanged
-from pyg_ext.kernels.cpu.comparing import segment_argmax
-from pyg_ext.kernels.cpu.dropping import dropout
-from pyg_ext.kernels.cpu.memory import empty_like
 from pyg_ext.kernels.cpu.products import MIN_MATMUL_WORK, column_sums, matmul, segment_dots, segment_dots_backward
-from pyg_ext.kernels.cpu.programs import finishes, run_program, scatters, segment_sums
-from pyg_ext.kernels.cpu.softmax import segment_softmax, segment_softmax_backward
+from pyg_ext.kernels.cpu.segment.argmax import segment_argmax
+from pyg_ext.kernels.cpu.segment.attention import attention
+from pyg_ext.kernels.cpu.segment.attention_backward import attention_backward
+from pyg_ext.kernels.cpu.segment.softmax import segment_softmax, segment_softmax_backward
 
 HAS_OWN_BODIES = False
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr
-from pyg_ext.kernels.cpu.jit import inline, kernel
-from pyg_ext.kernels.cpu.layout import HAS_AVX512, HOST, POINTERS, Layout, tiling
-from pyg_ext.kernels.cpu.memory import contiguous, empty
-from pyg_ext.kernels.cpu.rows import Implicit, Rows, plan_rows, share
-from pyg_ext.kernels.cpu.scores import fetch_row, head_dots
-from pyg_ext.kernels.cpu.threads import count_parts
-from pyg_ext.kernels.cpu.tiles import prefetch
+from pyg_ext.kernels.cpu.language.jit import inline, kernel
+from pyg_ext.kernels.cpu.language.layout import HAS_AVX512, HOST, POINTERS, Layout, tiling
+from pyg_ext.kernels.cpu.language.memory import contiguous, empty
+from pyg_ext.kernels.cpu.language.rows import Implicit, Rows, plan_rows, share
+from pyg_ext.kernels.cpu.language.threads import count_parts
+from pyg_ext.kernels.cpu.language.tiles import prefetch
+from pyg_ext.kernels.cpu.segment.scores import fetch_row, head_dots
 
 # On these processors MKL, which torch calls, leaves AVX-512 unused and runs at under half the speed.
 _OWN_MATMUL = HAS_AVX512 and HOST[1].startswith("znver") and torch.backends.mkl.is_available()

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from pyg_ext.graph import Csr
-from pyg_ext.kernels.cpu.jit import inline, kernel
-from pyg_ext.kernels.cpu.layout import pointer
-from pyg_ext.kernels.cpu.memory import empty
-from pyg_ext.kernels.cpu.rows import Implicit, Indexed, share
-from pyg_ext.kernels.cpu.threads import count_parts
+from pyg_ext.kernels.cpu.language.jit import inline, kernel
+from pyg_ext.kernels.cpu.language.layout import pointer
+from pyg_ext.kernels.cpu.language.memory import empty
+from pyg_ext.kernels.cpu.language.rows import Implicit, Indexed, share
+from pyg_ext.kernels.cpu.language.threads import count_parts
 
 ALL = -1
 _EDGE_COST = 16  # in floats

@@ -6,15 +6,15 @@ several pieces leaves partial results, which another launch merges.
 """
 
 from pyg_ext.kernels.cuda.aggregation import aggregate, edge_gradients, segment_sums
-from pyg_ext.kernels.cuda.attending import attention
-from pyg_ext.kernels.cuda.attending_backward import attention_backward
-from pyg_ext.kernels.cuda.dropping import dropout
+from pyg_ext.kernels.cuda.checksum import fingerprint, unchanged
+from pyg_ext.kernels.cuda.csr import build_graph, group, inverse_counts
+from pyg_ext.kernels.cuda.dropout_hash import dropout
+from pyg_ext.kernels.cuda.gat_scores import node_scores, node_scores_backward
+from pyg_ext.kernels.cuda.generated.programs import empty_like, finishes, run_program, scatters
 from pyg_ext.kernels.cuda.products import column_sums, segment_dots, segment_dots_backward
-from pyg_ext.kernels.cuda.programs import empty_like, finishes, run_program, scatters
-from pyg_ext.kernels.cuda.scoring import node_scores, node_scores_backward
 from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
-from pyg_ext.kernels.cuda.structure import build_graph, group, inverse_counts
-from pyg_ext.kernels.cuda.witness import fingerprint, unchanged
+from pyg_ext.kernels.cuda.softmax_sum.backward import attention_backward
+from pyg_ext.kernels.cuda.softmax_sum.forward import attention
 
 HAS_OWN_BODIES = True
 

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
-from pyg_ext.kernels.cuda.launching import dense, launch, sum_dtype
-from pyg_ext.kernels.cuda.pieces import Plan, look_up, plan_of, take_pieces, write_sums
-from pyg_ext.kernels.cuda.tiles import (
+from pyg_ext.kernels.cuda.language.launch import dense, launch, sum_dtype
+from pyg_ext.kernels.cuda.language.pieces import Plan, look_up, plan_of, take_pieces, write_sums
+from pyg_ext.kernels.cuda.language.tiles import (
     Tile,
     Tuning,
     column_lanes,

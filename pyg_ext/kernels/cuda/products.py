@@ -4,8 +4,8 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cuda.aggregation import aggregate
-from pyg_ext.kernels.cuda.launching import sum_dtype
-from pyg_ext.kernels.cuda.structure import row_of_each_id
+from pyg_ext.kernels.cuda.csr import row_of_each_id
+from pyg_ext.kernels.cuda.language.launch import sum_dtype
 
 
 def segment_dots(rows: Csr, query: Tensor, key: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cuda.aggregation import merge_sums, partial_sums
-from pyg_ext.kernels.cuda.dropping import dropout_arguments, dropout_factors
-from pyg_ext.kernels.cuda.launching import dense, launch, sum_dtype
-from pyg_ext.kernels.cuda.pieces import Pieces, look_up, plan_of, take_pieces, write_sums
-from pyg_ext.kernels.cuda.structure import row_of_each_id
-from pyg_ext.kernels.cuda.tiles import (
+from pyg_ext.kernels.cuda.csr import row_of_each_id
+from pyg_ext.kernels.cuda.dropout_hash import dropout_arguments, dropout_factors
+from pyg_ext.kernels.cuda.language.launch import dense, launch, sum_dtype
+from pyg_ext.kernels.cuda.language.pieces import Pieces, look_up, plan_of, take_pieces, write_sums
+from pyg_ext.kernels.cuda.language.tiles import (
     Tile,
     Tuning,
     column_lanes,

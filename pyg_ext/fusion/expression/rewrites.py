@@ -1,0 +1,129 @@
+"""Rewrites of an expression that keep its numbers and save work, the same for every device."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from pyg_ext.fusion.expression.functions import DERIVATIVES
+from pyg_ext.fusion.expression.values import (
+    IndexLike,
+    Value,
+    apply,
+    number,
+    reduce,
+    repeat,
+    spread,
+    walk,
+    where,
+)
+
+WIDE = 16  # from this width on, a value for each edge is worth not storing: it fills a cache line
+BY_ELEMENT = {*DERIVATIVES, "copy"}
+_BY_ROW = {*BY_ELEMENT, "spread", "repeat", "fold_inner", "fold_outer", "join", "take"}
+
+
+def is_wide(value: Value) -> bool:
+    return value.per_edge and value.width >= WIDE
+
+
+def simplify(roots: Sequence[Value], replaced: Mapping[Value, Value], keeps_taps: bool) -> list[Value]:
+    """Makes equal values one, drops what does nothing, and puts in the values of `replaced`."""
+    new = dict(replaced)
+    seen: dict[tuple[object, ...], Value] = {}
+    for value in walk(roots, new):
+        if value not in new:
+            args = tuple(new[arg] for arg in value.args)
+            is_idle = value.op in ("copy",) + ("tap",) * (not keeps_taps) and args[0].length == value.length
+            key = value.op, args, value.length, value.width, repr(value.detail)  # which tells 0.0 from -0.0
+            new[value] = args[0] if is_idle else seen.setdefault(key, value.with_args(args))
+    return [new[root] for root in roots]
+
+
+def normalize_last(roots: Sequence[Value]) -> list[Value]:
+    """Turns `Σ (p / s) v` into `(Σ p v) / s`, where `s` is a reduction by the same index, such as a softmax's sum.
+
+    The two sums then share a pass, and so do their gradients.
+    """
+    new: dict[Value, Value] = {}
+    for old in walk(roots):
+        value = new[old] = old.with_args([new[arg] for arg in old.args])
+        if value.op == "sum" and (found := _without_divisor(value.args[0], value.index)):
+            is_empty = reduce("sum", number(1), value.index) <= 0
+            rest, divisor, widen = found
+            new[old] = reduce("sum", rest, value.index) / widen(where(is_empty, 1, divisor))
+    return [new[root] for root in roots]
+
+
+def _without_divisor(value: Value, index: IndexLike) -> tuple[Value, Value, Callable[[Value], Value]] | None:
+    """The rest of a product, one of its divisors on the nodes, and what gives that the product's width."""
+    if value.op == "div":
+        divisor, widths = value.args[1], []
+        while divisor.op == "spread":
+            divisor, widths = divisor.args[0], [divisor.width]
+        parts = [part for part in walk([divisor], _Gathers()) if not part.args or part.op == "gather"]
+        is_reduced = all(part.op in ("number", "variable") or _is_reduced(part, index) for part in parts)
+        if is_reduced and (moved := on_nodes(divisor)) and value.args[0].length == value.length:
+            return value.args[0], moved[0], lambda part: spread(part, value.width if widths else part.width)
+    if value.op not in ("mul", "div", "spread", "repeat"):
+        return None
+    for position, arg in enumerate(value.args[: 1 + (value.op == "mul")]):
+        if found := _without_divisor(arg, index):
+            rest = value.with_args([*value.args[:position], found[0], *value.args[position + 1 :]])
+            resize, widen = repeat if value.op == "repeat" else spread, found[2]
+            return rest, found[1], lambda part: resize(widen(part), value.width)  # noqa: B023 (the loop ends here)
+    return None
+
+
+def _is_reduced(value: Value, index: IndexLike) -> bool:
+    return value.op == "gather" and any(
+        part.op == "sum" and part.index == value.index == index for part in walk([value])
+    )
+
+
+class _Gathers:
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Value) and value.op == "gather"
+
+
+def on_nodes(
+    value: Value, source: Callable[[Value], Value] = lambda value: value.args[0]
+) -> tuple[Value, IndexLike] | None:
+    """What `value` gathers, and by which index, if it depends on one end alone. `source` stands in for each gather."""
+    parts = walk([value], _Gathers())
+    indices = {part.index for part in parts if part.op == "gather"}
+    if len(indices) != 1 or any(part.length > 1 and part.op not in _BY_ROW and part.op != "gather" for part in parts):
+        return None
+    index, new = indices.pop(), dict[Value, Value]()
+    for part in parts:
+        if part.op == "gather" or part.length == 1:
+            new[part] = source(part) if part.op == "gather" else part
+        else:
+            new[part] = Value(part.op, [new[arg] for arg in part.args], index.num_rows, part.width, part.detail)
+    return new[value], index
+
+
+def as_products(value: Value) -> list[tuple[Value | None, Value]] | None:
+    """The terms of `value`, if it is an affine map of a narrow input: each a column, or None, and a shared row."""
+    if value.length == 1:
+        return [(None, value)]
+    summands, terms = value.args, list[tuple[Value | None, Value]]()
+    if value.op in ("mul", "addcmul"):
+        summands, (factor, row) = value.args[:-2], value.args[-2:]
+        column = factor.args[0] if factor.op == "spread" else factor
+        if column.op != "column" or row.length != 1:
+            return None
+        terms.append((column, row))
+    elif value.op not in ("add", "copy"):
+        return None
+    for summand in summands:
+        if (found := as_products(summand)) is None:
+            return None
+        terms = found + terms
+    return terms
+
+
+def sum_of_products(terms: Sequence[tuple[Value | None, Value]]) -> Value:
+    """The inverse of `as_products`. A kernel computes it where it is used, so it needs no tensor."""
+    (column, row), *rest = terms
+    total = row if column is None else column * row
+    for column, row in rest:
+        total = total + row if column is None else apply("addcmul", total, column, row)
+    return total

@@ -1,0 +1,1 @@
+"""From an expression to the kernels that compute it, and their launches."""

@@ -1,0 +1,207 @@
+"""The loops around a generated body: over a thread's rows, a row's tiles, and its edges.
+
+A reduction stays in registers until its row ends. A program without a CSR takes blocks of edges as its rows. A sum to
+any other place goes to an array of each thread's own, and those are added up afterwards, so there are no atomics.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from pyg_ext.kernels.cpu.generated.emitter import Emitter, Position
+from pyg_ext.kernels.cpu.generated.functions import FUNCTIONS, Lanes
+from pyg_ext.kernels.cpu.language.frame import each_part
+from pyg_ext.kernels.cpu.language.rows import PREFETCH_DISTANCE, PREFETCH_ROWS
+from pyg_ext.kernels.cpu.language.tiles import Tiles
+from pyg_ext.kernels.cpu.language.vector import INT32, INT64
+from pyg_ext.kernels.program import REDUCERS, Axes, Output, Place, Step
+
+BLOCK = 64  # the edges in a row without a CSR
+
+
+class Variant(NamedTuple):
+    """All that decides a kernel's code."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    tile: Tiles
+    edge_bits: int | None  # of the CSR's edge ids; 0 if they are the entries' positions, and None without a CSR
+    far: tuple[bool, ...]  # for each tensor, whether it is too large for the cache
+    num_columns: int
+    num_numbers: int
+
+
+class Walk(NamedTuple):
+    """The fields of a frame after its header. The tensors, columns, outputs, their lengths and the numbers follow."""
+
+    ptr: ir.Value
+    edge: ir.Value
+    bounds: ir.Value  # as in `rows.Rows`; null if the parts have equally many rows
+    parts: ir.Value
+    num_rows: ir.Value
+    num_entries: ir.Value
+    totals: ir.Value  # how many partial sums over all edges each part makes
+    heads: ir.Value
+    channels: ir.Value
+
+
+class _Row(NamedTuple):
+    part: ir.Value
+    number: ir.Value
+    start: ir.Value
+    stop: ir.Value
+    slot: ir.Value  # where its result goes: a spare row, for the later pieces of one that is cut
+
+
+class Schedule:
+    def __init__(self, variant: Variant, builder: ir.IRBuilder, frame: ir.Value) -> None:
+        self.variant, self.builder = variant, builder
+        fields = _fields(builder, frame)
+        header, self.walk = _take(fields, 4), Walk(*_take(fields, len(Walk._fields)))
+        tensors, self.columns = _take(fields, len(variant.far)), _take(fields, variant.num_columns)
+        self.results, self.lengths = (_take(fields, len(variant.outputs)) for _ in range(2))
+        numbers = [builder.bitcast(bits, ir.DoubleType()) for bits in _take(fields, variant.num_numbers)]
+        self.emitter = Emitter(builder, variant.steps, variant.tile, self.walk[-2:], tensors, variant.far, numbers)
+
+        # Outputs that take the same loops over tiles share one sweep of a row's edges. An epilogue needs them all.
+        self.reductions = [number for number, step in enumerate(variant.steps) if step.op in REDUCERS]
+        sweeps: dict[Axes, list[int]] = {}
+        for number, output in enumerate(variant.outputs):
+            axes = Axes.BOTH if self.reductions else variant.steps[output.step].axes
+            sweeps.setdefault(axes & self.emitter.repeating, []).append(number)
+        with each_part(builder, *header) as part:
+            self._clear(part)
+            first_row, stop_row, first, stop = self._bounds(part)
+            with cgutils.for_range_slice(builder, first_row, stop_row, INT64(1)) as (number, _):
+                row = self._row(part, number, first, stop)
+                for axes, outputs in sweeps.items():
+                    self._sweep(row, axes, outputs)
+
+    def _clear(self, part: ir.Value) -> None:
+        """Zeroes the arrays that this part adds to."""
+        builder, walk = self.builder, self.walk
+        for (step, place, _, _), address, length in zip(self.variant.outputs, self.results, self.lengths, strict=True):
+            if place >= 0 or place == Place.SHARED:
+                size = builder.mul(
+                    length if place >= 0 else walk.totals, INT64(self.variant.tile.vector.dtype.bitwidth // 8)
+                )
+                for axis, count in ((Axes.HEADS, walk.heads), (Axes.CHANNELS, walk.channels)):
+                    size = builder.mul(size, count) if self.variant.steps[step].axes & axis else size
+                own = builder.add(address, builder.mul(part, size))
+                cgutils.memset(builder, builder.inttoptr(own, cgutils.voidptr_t), size, 0)
+
+    def _bounds(self, part: ir.Value) -> list[ir.Value]:
+        builder, walk = self.builder, self.walk
+        even = [builder.sdiv(builder.mul(walk.num_rows, at), walk.parts) for at in (part, builder.add(part, INT64(1)))]
+        bounds = [cgutils.alloca_once_value(builder, bound) for bound in (*even, INT64(0), walk.num_entries)]
+        with builder.if_then(cgutils.is_not_null(builder, walk.bounds)):
+            for offset, bound in enumerate(bounds):
+                builder.store(self._read(walk.bounds, builder.add(builder.mul(part, INT64(4)), INT64(offset))), bound)
+        return [builder.load(bound) for bound in bounds]
+
+    def _row(self, part: ir.Value, number: ir.Value, first: ir.Value, stop: ir.Value) -> _Row:
+        builder, ends = self.builder, (number, self.builder.add(number, INT64(1)))
+        if self.variant.edge_bits is not None:
+            start, end = (self._read(self.walk.ptr, at) for at in ends)
+        else:
+            start, end = (builder.mul(at, INT64(BLOCK)) for at in ends)
+        is_later = builder.icmp_signed("<", start, first)
+        slot = builder.select(is_later, builder.add(self.walk.num_rows, part), number)
+        return _Row(part, number, builder.select(is_later, first, start), self._least(end, stop), slot)
+
+    def _sweep(self, row: _Row, axes: Axes, numbers: Sequence[int]) -> None:
+        builder, emitter, steps = self.builder, self.emitter, self.variant.steps
+        outputs = {number: self.variant.outputs[number] for number in numbers}
+        by_edge = {number: output.step for number, output in outputs.items() if output.place >= Place.EDGE}
+        reduced = {number: out for number, out in outputs.items() if out.reducer and number not in by_edge}
+        epilogue = {
+            number: Output(steps[number].args[0], Place.ROW, steps[number].op, *steps[number].args[1:])
+            for number in self.reductions
+        }
+        ahead: dict[int, ir.Value] = (
+            {Place.ROW: builder.add(row.number, INT64(PREFETCH_ROWS))} if any(self.variant.far) else {}
+        )
+        origin = Position({Place.ROW: row.number, Place.SHARED: INT64(0)}, ahead, INT64(0), INT64(0), {})
+        with emitter.each_tile(axes, origin) as tile:
+            totals = dict.fromkeys([*reduced.values(), *epilogue.values()])
+            emitter.hoist([*by_edge.values(), *(total.step for total in totals)], axes, tile)
+            for total in totals:
+                start = emitter.constant(steps[total.step].axes, REDUCERS[str(total.reducer)].start)
+                totals[total] = cgutils.alloca_once_value(builder, start.value)
+            with cgutils.for_range_slice(builder, row.start, row.stop, INT64(1)) as (entry, _):
+                edge = self._edge(entry, tile)
+                for total, so_far in totals.items():
+                    combine = FUNCTIONS[REDUCERS[str(total.reducer)].combine]
+                    builder.store(
+                        combine(Lanes(builder, builder.load(so_far)), emitter.value(total.step, edge)).value, so_far
+                    )
+                for number, value in [(number, emitter.value(step, edge)) for number, step in by_edge.items()]:
+                    self._write_edge(number, value, row, edge)
+            finished = {total: self._finish(total, so_far, row, tile) for total, so_far in totals.items()}
+            tile.known.update({number: finished[total] for number, total in epilogue.items()})
+            for number, output in outputs.items():
+                if number not in by_edge:
+                    self._write_row(
+                        number, finished[output] if output.reducer else emitter.value(output.step, tile), row, tile
+                    )
+
+    def _finish(self, total: Output, address: ir.Value, row: _Row, tile: Position) -> Lanes:
+        value = Lanes(self.builder, self.builder.load(address))
+        if total.empty is None:
+            return value
+        is_empty = Lanes(self.builder, self.builder.icmp_signed(">=", row.start, row.stop))
+        return value.unless(is_empty, self.emitter.value(total.empty, tile))
+
+    def _edge(self, entry: ir.Value, tile: Position) -> Position:
+        upcoming = {}
+        if any(self.variant.far):
+            last = self.builder.sub(self.walk.num_entries, INT64(1))
+            upcoming = self._places(self._least(self.builder.add(entry, INT64(PREFETCH_DISTANCE)), last))
+        return tile._replace(rows={**tile.rows, **self._places(entry)}, upcoming=upcoming, known=dict(tile.known))
+
+    def _places(self, entry: ir.Value) -> dict[int, ir.Value]:
+        bits = self.variant.edge_bits
+        places = {number: self._read(column, entry, INT32) for number, column in enumerate(self.columns)}
+        return {Place.EDGE: self._read(self.walk.edge, entry, ir.IntType(bits)) if bits else entry, **places}
+
+    def _write_edge(self, number: int, value: Lanes, row: _Row, edge: Position) -> None:
+        builder, (step, place, reducer, _) = self.builder, self.variant.outputs[number]
+        if reducer is not None:
+            own = builder.mul(row.part, self.lengths[number])
+            rows, upcoming = ({key: builder.add(at, own) for key, at in part.items()} for part in edge[:2])
+            edge = edge._replace(rows=rows, upcoming=upcoming)
+        self.emitter.prefetch(self.results[number], self.variant.steps[step].axes, place, edge)
+        self._store(number, value, edge.rows[place], edge, adds=reducer is not None)
+
+    def _write_row(self, number: int, total: Lanes, row: _Row, tile: Position) -> None:
+        builder, (step, place, _, _) = self.builder, self.variant.outputs[number]
+        if place == Place.SHARED:
+            turn = builder.and_(row.number, builder.sub(self.walk.totals, INT64(1)))  # their number is a power of two
+            self._store(number, total, builder.add(builder.mul(row.part, self.walk.totals), turn), tile, adds=True)
+            return
+        self.emitter.prefetch(self.results[number], self.variant.steps[step].axes, place, tile)
+        self._store(number, total, row.slot, tile, adds=False)
+
+    def _store(self, number: int, value: Lanes, row: ir.Value, at: Position, adds: bool) -> None:
+        axes = self.variant.steps[self.variant.outputs[number].step].axes
+        access = self.emitter.access(self.results[number], axes, row, at)
+        access.store(self.builder.fadd(access.load(), value.value) if adds else value.value)
+
+    def _read(self, address: ir.Value, at: ir.Value, kind: ir.IntType = INT64) -> ir.Value:
+        builder = self.builder
+        return builder.sext(builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [at])), INT64)
+
+    def _least(self, first: ir.Value, second: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.icmp_signed("<", first, second), first, second)
+
+
+def _fields(builder: ir.IRBuilder, frame: ir.Value) -> Iterator[ir.Value]:
+    first = builder.bitcast(frame, INT64.as_pointer())
+    return (builder.load(builder.gep(first, [INT64(number)]), align=1) for number in itertools.count())
+
+
+def _take(fields: Iterator[ir.Value], count: int) -> list[ir.Value]:
+    return list(itertools.islice(fields, count))

@@ -1,0 +1,1 @@
+"""What CPU kernels are written in: vectors, tiles, rows, threads and memory."""

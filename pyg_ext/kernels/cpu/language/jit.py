@@ -1,0 +1,161 @@
+"""The one way to compile and launch a kernel.
+
+A kernel is a plain function of `part` and its arguments: integers, floats, tensors wrapped by a `Layout`, and named
+tuples of those. It is compiled once for each combination of their types, and kept in Numba's cache on disk.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import inspect
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.caching import NullCache, make_library_cache
+from numba.core.codegen import CodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import models, overload_method, register_jitable, register_model
+
+from pyg_ext.kernels import interface, program
+from pyg_ext.kernels.cpu.language.frame import HEADER_FORMAT, bodies, run_frame
+from pyg_ext.kernels.cpu.language.layout import HOST
+from pyg_ext.kernels.cpu.language.threads import run_parts
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_OPTIONS = {"forceinline": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_record_types: dict[Any, type] = {}
+_LibraryCache = make_library_cache("pyg_ext")
+_libraries: dict[str, CodeLibrary] = {}
+
+
+def inline(function: Function) -> Function:
+    """Makes a helper that kernels can call."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+def record(cls: Function) -> Function:
+    """Lets kernels call the methods of a named tuple."""
+    kind = _record_types[cls] = type(cls.__name__, (types.NamedTuple,), {})
+    register_model(kind)(models.TupleModel)
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            choose = functools.wraps(method)(lambda *arguments, chosen=method: chosen)
+            overload_method(kind, name, jit_options=_OPTIONS, strict=False)(choose)
+    return cls
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., None]:
+    """The result takes the number of parts in place of `part`, and runs them all."""
+    inline(body)
+    variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    @functools.wraps(body)
+    def launch(parts: int, *arguments: Any) -> None:
+        names: list[Any] = []
+        fields: list[Any] = []
+        _flatten(arguments, names, fields)
+        key = tuple(names)
+        if key not in variants:
+            frame = struct.Struct(HEADER_FORMAT + "".join("d" if type(field) is float else "q" for field in fields))
+            compiled = _compile(body, [_type_of(argument) for argument in arguments])
+            variants[key] = _Entry(compiled.address), frame.pack, compiled
+        entry, pack, _ = variants[key]
+        run_parts(entry, pack, fields, parts)
+
+    return launch
+
+
+def _flatten(arguments: tuple[Any, ...], names: list[Any], fields: list[Any]) -> None:
+    for argument in arguments:
+        kind = type(argument)
+        if kind is list:
+            layout, tensor = argument
+            names.append(layout.kind.name)
+            fields.append(0 if tensor is None else layout.address(tensor))
+            fields += layout.sizes
+        else:
+            names.append(kind)
+            if kind is int or kind is float or kind is bool:
+                fields.append(argument)
+            else:
+                _flatten(argument, names, fields)
+
+
+def _type_of(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return argument[0].kind
+    if isinstance(argument, tuple):
+        kind = _record_types.get(type(argument), types.NamedTuple)
+        return kind([_type_of(member) for member in argument], type(argument))
+    return types.float64 if isinstance(argument, float) else types.int64
+
+
+def _compile(body: Callable[..., None], arguments: list[Any]) -> Any:
+    name = _variant_name(body.__name__, (body.__module__, [argument.name for argument in arguments]))
+    bodies[name] = body, arguments
+
+    def entry(frame: Any) -> None:
+        run_frame(name, frame)
+
+    entry.__qualname__ = name
+    compile_entry = functools.partial(numba.cfunc, types.void(types.voidptr), error_model="numpy")
+    try:
+        return compile_entry(cache=True)(entry)
+    except (RuntimeError, OSError):  # no folder is writable, or the disk is full
+        return compile_entry(cache=False)(entry)
+
+
+def compile_emitted(identity: object, emit: Callable[[ir.IRBuilder, ir.Value], object]) -> Callable[[bytes], None]:
+    """An entry point whose code `emit` writes, given the frame's address. The `repr` of `identity` tells it apart.
+
+    Skipping Numba's type inference makes this several times as quick as `kernel`.
+    """
+    name = _variant_name("generated", identity)
+    with global_compiler_lock:
+        if name not in _libraries:
+            _libraries[name] = _library(name, emit)
+        return _Entry(_libraries[name].get_pointer_to_function(name))
+
+
+def _library(name: str, emit: Callable[[ir.IRBuilder, ir.Value], object]) -> CodeLibrary:
+    def entry() -> None: ...
+
+    entry.__qualname__, context = name, cpu_target.target_context
+    try:
+        cache = _LibraryCache(entry)
+    except RuntimeError:  # no folder is writable
+        cache = NullCache()
+    if (library := cache.load_overload(name, context)) is None:
+        library = context.codegen().create_library(name)
+        library.enable_object_caching()
+        module = library.create_ir_module(name)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t]), name)
+        builder = ir.IRBuilder(function.append_basic_block())
+        emit(builder, function.args[0])
+        builder.ret_void()
+        library.add_ir_module(module)
+        library.finalize()
+        with contextlib.suppress(OSError):  # the disk is full
+            cache.save_overload(name, library)
+    return library
+
+
+def _variant_name(prefix: str, identity: object) -> str:
+    """Numba's cache numbers a function's variants without a lock, and misses edits to other files. So each variant is
+    a function of its own, named after all that decides its code."""
+    return f"{prefix}_{hashlib.sha256(repr((identity, HOST, _source_digest())).encode()).hexdigest()[:20]}"
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = [Path(interface.__file__), Path(program.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

@@ -1,0 +1,1 @@
+"""What GPU kernels are written in: tiles, pieces of rows, and launches."""

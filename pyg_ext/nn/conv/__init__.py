@@ -1,0 +1,1 @@
+"""PyG's graph layers, on our operations."""

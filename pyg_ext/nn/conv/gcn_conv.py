@@ -1,0 +1,63 @@
+"""Graph convolution."""
+
+from typing import Any
+
+from torch import Tensor
+from torch_geometric import nn as pyg
+from torch_geometric.typing import Adj, OptTensor
+
+from pyg_ext.nn.conv.normalized import NormalizedLayer
+
+
+class GCNConv(NormalizedLayer, pyg.GCNConv):
+    """The graph convolution of Kipf and Welling (2017), with PyG's arguments, parameters and numbers.
+
+    With `h = W x`, and `d` the weighted in-degree with the self loop counted, node `i` gets
+    `Σ_j w_ij h_j / sqrt(d_i d_j)` plus the bias.
+
+    Args:
+        in_channels: The width of the input, or -1 to take it from the first call.
+        out_channels: The width of the output.
+        improved: Whether new self loops weigh 2. As in PyG, an `edge_index` without weights is not affected.
+        cached: Has no effect: the structure of a graph is always cached, and never stale.
+        add_self_loops: Whether each node is its own neighbour; by default, if `normalize` is.
+        normalize: Whether to divide by degrees.
+        bias: Whether to add a learned bias.
+        norm: `"sym"` as above, or `"mean"` for `Σ_j w_ij h_j / d_i`.
+        **kwargs: Those of `MessagePassing`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        improved: bool = False,
+        cached: bool = False,
+        add_self_loops: bool | None = None,
+        normalize: bool = True,
+        bias: bool = True,
+        *,
+        norm: str = "sym",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_channels, out_channels, improved, cached, add_self_loops, normalize, bias, **kwargs)
+        self.norm = _checked_norm(norm)
+        if norm != "sym" and not normalize:
+            raise ValueError(f"norm={norm!r} needs normalize=True")
+
+    def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
+        """Maps `x [..., N, in_channels]`, which may be sparse, to `[..., N, out_channels]`.
+
+        `edge_index` is `[2, E]`, with `edge_weight [E]`; or a sparse matrix `[N, N]` or a dense batch `[B, N, N]`,
+        whose rows are targets and whose entries are weights.
+        """
+        # A stock layer that became one of ours has no `norm`, and a subclass may have a module of that name.
+        norm = _checked_norm(self.__dict__.get("norm", "sym")) if self.normalize else None
+        loop_fill = (2.0 if self.improved else 1.0) if self.normalize and self.add_self_loops else None
+        return self._convolve(x, edge_index, edge_weight, norm, loop_fill, self.lin, self.bias)
+
+
+def _checked_norm(norm: str) -> str:
+    if norm not in ("sym", "mean"):
+        raise ValueError(f"'norm' must be 'sym' or 'mean', but is {norm!r}")
+    return norm

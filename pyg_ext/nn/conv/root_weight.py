@@ -1,0 +1,126 @@
+"""The two routes of the layers that join a node's own features to those of its neighbours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MaxAggregation, MeanAggregation, MinAggregation, SumAggregation
+from torch_geometric.typing import Adj, Size
+
+from pyg_ext import internals
+from pyg_ext.fusion.routing import is_transformed
+from pyg_ext.nn.conv.adjacency import Adjacency
+from pyg_ext.nn.conv.weighted_sum import WeightedSumLayer
+from pyg_ext.nn.layer import as_dense, cast, promoted, widened
+from pyg_ext.nn.linear import is_learning, movable_weight, plain_weight, project
+from pyg_ext.ops.dense.linear import linear
+from pyg_ext.ops.graph.aggregation import checked_edge_weight, extremes, sum_with_own
+from pyg_ext.ops.graph.normalization import degree_power
+
+_SIGNS = {MaxAggregation: 1, MinAggregation: -1}
+
+
+class RootWeightLayer(WeightedSumLayer):
+    _fused_aggregations = (*WeightedSumLayer._fused_aggregations, *_SIGNS)
+
+    def _neighbors(
+        self,
+        x: tuple[Tensor, Tensor | None],
+        edge_index: Adj,
+        size: Size,
+        lin: Any,
+        root: Any,
+        **weights: Tensor | None,
+    ) -> Tensor:
+        """`lin` of each target's aggregated neighbours, plus `root` of its own features, on either route.
+
+        If `root` is a tensor, it is the factor by which those features join the neighbours, before `lin`.
+        A layer whose `message` takes `edge_weight` passes it in `weights`.
+        """
+        source, target = x
+        count = None if target is None else self._count_nodes(target)
+        adjacency = Adjacency(edge_index, self.flow, self._count_nodes(source), count, size)
+        edges = adjacency.edges
+        own = None if root is None else target
+        if own is not None:
+            adjacency.check_targets(own, self.node_dim)
+        # PyG applies the values of a torch.sparse matrix in every layer, and a SparseTensor's only in weighted ones.
+        uses_values = adjacency.is_matrix and (bool(weights) or isinstance(edge_index, Tensor))
+        given = adjacency.values if uses_values else weights.get("edge_weight")
+        weight = None if given is None else checked_edge_weight(given, edges.index)
+        dtype = promoted(source.dtype, given)
+        if dtype != source.dtype:
+            _check_weight_dtype(lin, source, dtype, "edge_index" if uses_values else "edge_weight")
+
+        sign = _SIGNS.get(type(internals.aggregation_of(self)))
+        obstacle = self._obstacle_to_summing(source, adjacency)
+        if sign and (adjacency.is_matrix or weight is not None or not source.is_cpu):
+            obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index' without weights"
+        fuses = self._fuses(source, obstacle)
+        edges.choose_route(source, None if sign else False)
+        moves = fuses and not (sign or edges.is_small or isinstance(root, Tensor)) and dtype == source.dtype
+        if moves and (matrix := movable_weight(lin, source)) is not None:
+            # Projected first, all of `source` is kept for the weight's gradient, even rows that no edge reads and that
+            # may hold NaN. That is harmless only where the root term reads them too.
+            root_weight = movable_weight(root, source) if own is source else None
+            may_reorder = (root_weight is not None and is_learning(root_weight)) or not is_learning(matrix)
+            narrows = matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
+            own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+            if source.layout != torch.strided or (may_reorder and narrows):
+                out = self._sum(edges, dtype, linear(source, matrix), weight, bias=lin.bias)
+            else:
+                out = linear(self._sum(edges, dtype, source, weight), matrix, lin.bias)
+            return out if own is None else _add_into(out, own)
+
+        is_plain = fuses and not sign and own is source and source.is_cpu and source.dim() == 2 and not edges.is_small
+        if is_plain and isinstance(root, Tensor) and root.shape == (1,) and root.dtype == dtype == source.dtype:
+            scale = degree_power(edges, -1, source) if self._averages() else None
+            return project(lin, sum_with_own(edges, as_dense(source), weight, scale, root))
+
+        if not fuses:
+            out = self._propagate_pair(x, adjacency, dtype, weights)
+        elif sign:
+            out = extremes(edges, as_dense(source), sign)
+        else:
+            out = self._sum(edges, dtype, source, weight)
+        if isinstance(root, Tensor):
+            return project(
+                lin,
+                out if own is None else out.addcmul(as_dense(own), root),
+            )
+        out = project(lin, out)
+        return out if own is None else out + project(root, own)
+
+    def _propagate_pair(
+        self, x: tuple[Tensor, Tensor | None], adjacency: Adjacency, dtype: torch.dtype, weights: dict[str, Any]
+    ) -> Tensor:
+        source, target, edges = as_dense(x[0]), x[1], adjacency.edges
+        edges.check_device(source)
+        edges.check_if_readable()
+        if adjacency.is_matrix:
+            return self.propagate(adjacency.given, x=(source, target), size=None, **weights)
+        is_plain_sum = (
+            type(internals.aggregation_of(self)) in (SumAggregation, MeanAggregation) and source.is_floating_point()
+        )
+        source = widened(source) if is_plain_sum else source
+        size = (edges.num_sources, edges.num_targets)
+        if self.decomposed_layers > 1:  # PyG can't cut a pair into chunks
+            out = self.propagate(edges.index.long(), x=source, size=size, **weights)
+        else:
+            pair = (source, target)
+            out = self.propagate(
+                cast(adjacency.given, torch.long), x=pair, size=size if target is None else None, **weights
+            )
+        return cast(out, dtype) if is_plain_sum else out
+
+
+def _check_weight_dtype(lin: Any, x: Tensor, summed: torch.dtype, name: str) -> None:
+    """The weights have made the sum wider than `x`. If `lin` takes only the dtype of `x`, they are to blame."""
+    matrix, is_autocast = plain_weight(lin), internals.is_any_autocast_enabled() and summed != torch.float64
+    if matrix is not None and matrix.dtype == x.dtype and not is_autocast:
+        raise ValueError(f"'{name}' is {summed}, but the layer is {x.dtype}; pass {name}.to({x.dtype})")
+
+
+def _add_into(fresh: Tensor, other: Tensor) -> Tensor:
+    fits = fresh.dtype == other.dtype and fresh.shape == other.shape and not is_transformed()
+    return fresh.add_(other) if fits else fresh + other

@@ -1,0 +1,183 @@
+"""Whole models that predict properties of molecules, from the categories of their atoms and bonds."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.nn import global_mean_pool
+
+from pyg_ext import ops
+from pyg_ext.nn.conv.gat_conv import GATConv
+from pyg_ext.nn.layer import Layer
+from pyg_ext.nn.linear import project
+from pyg_ext.nn.norm_act import activate
+from pyg_ext.ops.dense.linear import linear
+
+
+class _MultiHot(nn.Module):
+    """Columns of categories as one-hot blocks, side by side. A product with that sums an embedding a column."""
+
+    starts: Tensor
+
+    def __init__(self, categories: Sequence[int], name: str) -> None:
+        super().__init__()
+        self.categories, self.width, self.name = tuple(categories), sum(categories), name
+        self.register_buffer("starts", torch.tensor([0, *accumulate(categories)]), persistent=False)
+
+    def forward(self, columns: Tensor, dtype: torch.dtype) -> Tensor:
+        if columns.is_floating_point() or columns.shape[1:] != (len(self.categories),):
+            raise ValueError(
+                f"'{self.name}' must hold integers of shape [rows, {len(self.categories)}], "
+                f"but is {columns.dtype} of shape {list(columns.shape)}"
+            )
+        positions = columns + self.starts[:-1]
+        if ((columns < 0) | (positions >= self.starts[1:])).any():
+            raise ValueError(
+                f"'{self.name}' has a value outside its column's categories, which number {self.categories}"
+            )
+        return columns.new_zeros(len(columns), self.width, dtype=dtype).scatter_(1, positions, 1)
+
+    def embeddings(self, channels: int) -> Tensor:
+        """A new table for each column, one below the other."""
+        return torch.cat([nn.init.xavier_uniform_(torch.empty(count, channels)) for count in self.categories])
+
+
+class _MoleculeStack(nn.Module):
+    """Atom embeddings, graph layers that are each followed by batch norm, a mean over atoms, and a linear map."""
+
+    convs: nn.ModuleList
+
+    def __init__(
+        self,
+        atom_categories: Sequence[int],
+        bond_categories: Sequence[int],
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        if num_layers < 1:
+            raise ValueError(f"num_layers must be at least 1, got {num_layers}")
+        self.atoms, self.bonds = _MultiHot(atom_categories, "x"), _MultiHot(bond_categories, "edge_attr")
+        self.atom_embeddings = nn.Parameter(self.atoms.embeddings(hidden_channels))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(hidden_channels) for _ in range(num_layers))
+        self.head = nn.Linear(hidden_channels, out_channels)
+        self.dropout = dropout
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor, edge_attr: Tensor, batch: Tensor | None = None, size: int | None = None
+    ) -> Tensor:
+        """Map a PyG batch of `size` molecules to `[size, out_channels]`."""
+        dtype = self.atom_embeddings.dtype
+        graph = self._graph(edge_index, self.bonds(edge_attr, dtype), len(x))
+        x = linear(self.atoms(x, dtype), self.atom_embeddings.t())
+        for depth, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True), start=1):
+            x = activate(
+                conv(x, *graph), norm, "relu" if depth < len(self.convs) else None, self.dropout, self.training
+            )
+        return self.head(global_mean_pool(x, batch, size))
+
+    def _graph(self, edge_index: Tensor, bonds: Tensor, num_atoms: int) -> tuple[Tensor, ...]:
+        """The arguments of every layer, after `x`."""
+        return edge_index, bonds
+
+
+class _BondConv(Layer):
+    """`Σ_j w_ij relu(W x_j + b + bond_ij)`. The last embedding belongs to an atom's edge to itself."""
+
+    def __init__(self, channels: int, bond_embeddings: Tensor) -> None:
+        super().__init__()
+        self.lin = nn.Linear(channels, channels)
+        self.bond_embeddings = nn.Parameter(torch.cat([bond_embeddings, torch.randn(1, channels)]))
+
+    def forward(self, x: Tensor, edge_index: Tensor, bonds: Tensor, weight: Tensor) -> Tensor:
+        x, bonds = project(self.lin, x), linear(bonds, self.bond_embeddings.t())
+        if self._fuses(x):
+            return ops.aggregate(x, edge_index, weight, bonds)
+        return self.propagate(edge_index, x=x, bonds=bonds, weight=weight)
+
+    def message(self, x_j: Tensor, bonds: Tensor, weight: Tensor) -> Tensor:
+        return weight.unsqueeze(1) * (x_j + bonds).relu()
+
+    def explain_message(self, inputs: Tensor, dim_size: int) -> Tensor:
+        """The mask covers the given edges. PyG's own would take a given loop for one of those that follow them."""
+        given = len(inputs) - dim_size
+        return torch.cat([super().explain_message(inputs[:given], dim_size), inputs[given:]])
+
+
+class MoleculeGCN(_MoleculeStack):
+    """The GCN of OGB's molecule baselines (Hu et al. 2020), whose message is `relu(W x_j + b + bond) / sqrt(d_i d_j)`.
+
+    Args:
+        atom_categories: How many values each column of `x` can take.
+        bond_categories: The same for `edge_attr`. Each bond is listed in both directions.
+        hidden_channels: The width of the embeddings and of every layer.
+        num_layers: The number of graph layers.
+        out_channels: The number of outputs a molecule, which have no activation.
+        dropout: The probability of dropping a layer's output value.
+    """
+
+    def __init__(
+        self,
+        atom_categories: Sequence[int],
+        bond_categories: Sequence[int],
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(atom_categories, bond_categories, hidden_channels, num_layers, out_channels, dropout)
+        self.convs = nn.ModuleList(
+            _BondConv(hidden_channels, self.bonds.embeddings(hidden_channels)) for _ in range(num_layers)
+        )
+
+    def _graph(self, edge_index: Tensor, bonds: Tensor, num_atoms: int) -> tuple[Tensor, ...]:
+        loops = torch.arange(num_atoms, device=edge_index.device).expand(2, -1)
+        edge_index = torch.cat([edge_index, loops], dim=1)
+        bonds = F.pad(bonds, (0, 1, 0, num_atoms))
+        bonds[len(bonds) - num_atoms :, -1] = 1
+        degree = ops.aggregate(bonds.new_ones(num_atoms, 1), edge_index).view(-1)
+        return edge_index, bonds, degree.rsqrt()[edge_index].prod(dim=0)
+
+
+class MoleculeGAT(_MoleculeStack):
+    """`MoleculeGCN` with `GATConv` layers, in which bonds enter the attention scores.
+
+    Args:
+        heads: The number of concatenated heads, which share `hidden_channels`.
+        attention_dropout: The probability of dropping an attention weight.
+        value_dropout: The probability of dropping a projected value, after the scores are computed.
+    """
+
+    def __init__(
+        self,
+        atom_categories: Sequence[int],
+        bond_categories: Sequence[int],
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int,
+        dropout: float = 0.0,
+        *,
+        heads: int = 1,
+        attention_dropout: float = 0.0,
+        value_dropout: float = 0.0,
+    ) -> None:
+        if heads < 1 or hidden_channels % heads:
+            raise ValueError(f"hidden_channels ({hidden_channels}) must be a multiple of heads ({heads})")
+        super().__init__(atom_categories, bond_categories, hidden_channels, num_layers, out_channels, dropout)
+        # Loops get no bond, which sets them apart from every real one.
+        self.convs = nn.ModuleList(
+            GATConv(
+                hidden_channels,
+                hidden_channels // heads,
+                heads,
+                dropout=attention_dropout,
+                edge_dim=self.bonds.width,
+                fill_value=0.0,
+                value_dropout=value_dropout,
+            )
+            for _ in range(num_layers)
+        )

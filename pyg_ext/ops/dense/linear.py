@@ -1,0 +1,77 @@
+"""The dense half of a layer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from pyg_ext.fusion.routing import kernel_obstacle, load_kernels, reason_for_stock
+from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.kernels.interface import Kernels
+from pyg_ext.ops.base.arguments import broadcast
+from pyg_ext.ops.base.operation import Gradients, Needed, Operation, Outputs, Tensors
+from pyg_ext.ops.base.structures import Edges
+from pyg_ext.ops.graph.aggregation import sum_messages
+from pyg_ext.ops.graph.sparse import entries
+
+_MIN_ROWS = 256
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, faster for many rows on a CPU, and for sparse `x`. Widths are checked already."""
+    if x.layout != torch.strided:
+        if x.dim() != 2 or x.dense_dim():  # its entries are not single values with a row and a column
+            return linear(x.to_dense(), weight, bias)
+        if reason_for_stock(x):
+            return torch.nn.functional.linear(x, weight, bias)
+        index, values = entries(x)
+        edges = Edges(index, x.size(1), x.size(0), source_row=1)
+        return sum_messages(edges, weight.t(), values, bias=bias)
+    if (
+        x.is_cpu
+        and x.dim() == 2
+        and (torch.compiler.is_compiling() or _is_large(x, weight))  # a compiled call must not depend on its size
+        and kernel_obstacle(x) is None
+        and x.dtype == weight.dtype
+        and x.element_size() >= 4
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return _Linear()(None, _Inputs(x, weight, broadcast(bias, "bias", weight.shape[:1])))[0]
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    return x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= load_kernels("cpu").MIN_MATMUL_WORK
+
+
+class _Inputs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass
+class _Linear(Operation[_Inputs]):
+    inputs = _Inputs
+
+    def reference(self, edges: EdgeList, inputs: _Inputs) -> Outputs:
+        return (torch.nn.functional.linear(*inputs),)
+
+    def forward(self, kernels: Kernels, graph: Graph, needed: Needed, inputs: _Inputs) -> tuple[Outputs, Tensors]:
+        return (kernels.matmul(inputs.x, inputs.weight.t(), inputs.bias),), ()
+
+    def unread(self, needed: Needed, inputs: _Inputs) -> Collection[str]:
+        # Each factor serves only the other's gradient.
+        return ["bias", *(name for name, other in (("x", "weight"), ("weight", "x")) if other not in needed)]
+
+    def backward(
+        self, kernels: Kernels, graph: Graph, needed: Needed, grads: Tensors, saved: Tensors, inputs: _Inputs
+    ) -> Gradients:
+        grad = cast(Tensor, grads[0])
+        return {
+            "x": kernels.matmul(grad, inputs.weight) if "x" in needed else None,
+            "weight": kernels.matmul(grad.t(), inputs.x) if "weight" in needed else None,
+            "bias": kernels.column_sums(grad) if "bias" in needed else None,
+        }

@@ -1,0 +1,1 @@
+"""Operations over the edges of a graph."""

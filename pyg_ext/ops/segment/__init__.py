@@ -1,0 +1,1 @@
+"""Operations over segments: groups, and ragged or padded sequences."""
