@@ -44,7 +44,7 @@ def attention(
     targets, heads = score.target.shape[:2]
     output = value.new_empty(targets, heads, value.size(-1))
     weights = value.new_empty(graph.num_edge_ids, heads) if with_weights else None
-    copies = 2 if value.is_cuda and score.target.dim() == 2 else 1  # see `cuda.attending`
+    copies = 2 if value.is_cuda and score.target.dim() == 2 else 1  # see `cuda.softmax_sum.forward`
     unbiased = value.new_empty(copies * targets, heads, value.size(-1)) if for_backward else None
     return Attended(output, unbiased, _sums(value, targets, 2, heads), weights)
 

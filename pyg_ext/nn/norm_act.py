@@ -11,7 +11,7 @@ from pyg_ext.fusion.routing import current_route, is_fused
 from pyg_ext.internals import is_watched
 from pyg_ext.kernels.interface import Activation
 from pyg_ext.ops.base.arguments import check_probability, check_tensor
-from pyg_ext.ops.dense import norm_act as activating
+from pyg_ext.ops.dense import norm_act
 
 _ACTIVATIONS = {None: Activation.NONE, "relu": Activation.RELU, "elu": Activation.ELU}
 
@@ -34,7 +34,7 @@ def activate(
 def between_layers(
     x: Tensor, norm: Module | None, activation: str | None, dropout: float, training: bool, private: bool
 ) -> Tensor:
-    """`activate`, with the promise `private` of `ops.activating.activate`."""
+    """`activate`, with the promise `private` of `ops.dense.norm_act.activate`."""
     if activation not in _ACTIVATIONS:
         raise ValueError(f"'activation' must be 'relu', 'elu' or None, but is {activation!r}")
     check_probability(dropout, "dropout")
@@ -44,7 +44,7 @@ def between_layers(
             return _with_batch_norm(x, norm, kind, dropout)
         x = norm(x)
     if _fuses(x) and (activation or dropout):
-        return activating.activate(x, kind, dropout, private)
+        return norm_act.activate(x, kind, dropout, private)
     return ops.dropout(getattr(functional, activation)(x) if activation else x, dropout)
 
 
@@ -64,7 +64,7 @@ def _with_batch_norm(x: Tensor, norm: Any, activation: Activation, dropout: floa
         if vector is not None:
             check_tensor(vector, f"norm.{name}", x, features=x.size(1))
     fixed = None if norm.training or mean is None else torch.stack([mean, variance])
-    output, moments = activating.normalize_and_activate(x, activation, dropout, weight, bias, fixed, norm.eps)
+    output, moments = norm_act.normalize_and_activate(x, activation, dropout, weight, bias, fixed, norm.eps)
     if norm.training and norm.track_running_stats and mean is not None:
         norm.num_batches_tracked.add_(1)
         share = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum

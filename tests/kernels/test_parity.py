@@ -117,7 +117,7 @@ def test_attention(device, form, shape, graph, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", itertools.product([False, True], repeat=5), ids=str)
+@pytest.mark.parametrize("options", list(itertools.product([False, True], repeat=5)), ids=str)
 def test_every_set_of_options(device, options):
     graph = random_edges(30, 200), 30, 30
     check_aggregate(edges_of(graph, options[0], device), 7, options, device)

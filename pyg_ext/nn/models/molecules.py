@@ -93,6 +93,12 @@ class _BondConv(Layer):
         self.lin = nn.Linear(channels, channels)
         self.bond_embeddings = nn.Parameter(torch.cat([bond_embeddings, torch.randn(1, channels)]))
 
+    def __setstate__(self, state: dict[str, dict[str, object]]) -> None:
+        if "inspector" not in state:  # version 0.1.0 pickled it as a plain module
+            Layer.__init__(self)
+            state = {**vars(self), **state, "_modules": {**self._modules, **state["_modules"]}}
+        super().__setstate__(state)
+
     def forward(self, x: Tensor, edge_index: Tensor, bonds: Tensor, weight: Tensor) -> Tensor:
         x, bonds = project(self.lin, x), linear(bonds, self.bond_embeddings.t())
         if self._fuses(x):

@@ -1,6 +1,6 @@
 """The loops around a generated body: over edges in the order of their ids, or over the pieces of a CSR's rows.
 
-They are those of `scoring._scores_backward` and of `aggregation._sum`. Each of the `shares` programs that work on a
+They are those of `gat_scores._scores_backward` and of `aggregation._sum`. Each of the `shares` programs that work on a
 block of columns takes one tile in `shares`.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import triton
 
-from pyg_ext.kernels.cuda import dropout_hash as dropping
+from pyg_ext.kernels.cuda import dropout_hash
 from pyg_ext.kernels.cuda.generated import functions
 from pyg_ext.kernels.cuda.generated.emitter import BLOCK_COUNTS, Emitter, Scope, literal
 from pyg_ext.kernels.cuda.generated.functions import FUNCTIONS, OVER_STEPS
@@ -69,7 +69,7 @@ def kernel_of(variant: Variant) -> triton.JITFunction:
     source = _source(variant)
     file = f"<pyg_ext kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where Triton reads it
-    names = {**vars(tiles), **vars(pieces), **vars(functions), "noise": dropping.noise, "__name__": __name__}
+    names = {**vars(tiles), **vars(pieces), **vars(functions), "noise": dropout_hash.noise, "__name__": __name__}
     exec(compile(source, file, "exec"), names)
     return names["over_rows" if variant.has_rows else "over_edges"]
 

@@ -16,7 +16,7 @@ from pyg_ext.kernels.cuda.language.tiles import (
     over_columns,
     over_heads,
 )
-from pyg_ext.kernels.cuda.softmax_sum import backward_kernels as recomputing
+from pyg_ext.kernels.cuda.softmax_sum import backward_kernels
 from pyg_ext.kernels.cuda.softmax_sum.backward_kernels import Known
 from pyg_ext.kernels.cuda.softmax_sum.scores import (
     Operands,
@@ -80,7 +80,7 @@ def attention_backward(
     if form == Scoring.ADDITIVE and grad_weights is None:
         targets, tiling = stats.size(0), over_heads(FROM_TANGENTS, *value.shape[1:], value.element_size())
         launch(
-            recomputing.from_tangents,
+            backward_kernels.from_tangents,
             tiling.sweeps(targets) * tiling.blocks,
             tiling.warps,
             grad_target,
@@ -107,7 +107,7 @@ def _pass_over_targets(
     shares = tiling.tiles(plan.num_pieces)
     vector_sums = None if score.vector is None else stats.new_empty((shares, *score.vector.shape))
     launch(
-        recomputing.by_target,
+        backward_kernels.by_target,
         shares * tiling.blocks,
         tiling.warps,
         *plan.arguments(),
@@ -139,7 +139,7 @@ def _pass_over_sources(
     partial_value = partial_sums(plan, grad_value, dtype)
     partial_source = None if grad_source is None else partial_sums(plan, grad_source, dtype)
     launch(
-        recomputing.by_source,
+        backward_kernels.by_source,
         tiling.tiles(plan.num_pieces) * tiling.blocks,
         tiling.warps,
         *plan.arguments(),
@@ -165,5 +165,5 @@ def _mixed_heads(graph: Graph, shares: Tensor, by_segment: Tensor, factor: float
     out, (count, heads) = torch.empty_like(like), shares.shape
     tiling = over_columns(BY_ELEMENT, out.size(1), out.element_size())
     arguments = row_of_each_id(graph.by_target, count), count, heads, shares, by_segment, factor, out, tiling.tile
-    launch(recomputing.mix_heads, tiling.sweeps(count) * tiling.blocks, tiling.warps, *arguments)
+    launch(backward_kernels.mix_heads, tiling.sweeps(count) * tiling.blocks, tiling.warps, *arguments)
     return out
