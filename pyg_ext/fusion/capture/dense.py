@@ -35,7 +35,7 @@ def _precedes(*names: str | Function) -> Function:
             has_lazy = next(lazy_tensors((args, kwargs)), None) is not None
             if (
                 not has_lazy
-                and not kwargs.keys() - {"dim", "alpha"}
+                and not ("out" in kwargs or kwargs.get("inplace"))
                 and (result := first(tape, function, *args, **kwargs)) is not None
             ):
                 return result
@@ -49,7 +49,7 @@ def _precedes(*names: str | Function) -> Function:
     return add
 
 
-@_precedes("add", "sub", "mul", "div", "__rsub__")
+@_precedes("add", "sub", "mul", "div", "__rsub__", "relu", "leaky_relu", "elu", "tanh", "sigmoid")
 def _on_nodes(tape: Tape, function: Function, *args: object, **kwargs: object) -> object:
     for at, x in enumerate(args):
         if isinstance(x, Tensor) and _is_large(x) and x.is_floating_point() and x.is_contiguous() and x.dim() > 1:
@@ -67,8 +67,8 @@ def _addmm(
     is_plain = all(isinstance(x, Tensor) and x.dim() == 2 and x.dtype == mat1.dtype for x in (input, mat1, mat2))
     if not (
         is_plain
-        and beta
         and alpha
+        and (beta or input is mat1)  # an ignored input still gets a gradient, of zeros
         and input.shape == (mat1.size(0), mat2.size(1))
         and (isinstance(mat1, Lazy) or _is_large(mat1))
     ):
@@ -77,7 +77,8 @@ def _addmm(
     product = cast(Tensor, RULES[torch.mm](tape, torch.mm, mat1, mat2))
     if not isinstance(product, Lazy):
         product = tape.wrap(tape.watch.borrow(product, 0), product.shape, 0, product.dtype, product.device)
-    return cast(Tensor, RULES[torch.add](tape, torch.add, step(torch.mul, product, alpha), input, alpha=beta))
+    scaled = product if alpha == 1 else step(torch.mul, product, alpha)
+    return cast(Tensor, RULES[torch.add](tape, torch.add, scaled, input, alpha=beta)) if beta else scaled
 
 
 @_precedes(Tensor.__getitem__)
