@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyg_ext.kernels.program import Axes, Operands, Place, Program
+from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Place, Program
 from pyg_ext.kernels.reference import noise
 
 # Any other function is torch's of the same name.
@@ -55,6 +55,8 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
             fill = program.steps[empty]
             start = start + (fill.constant if fill.op == "constant" else numbers[fill.source])
             results.append(
-                start.scatter_reduce(0, index[:, None].expand_as(value), value, f"a{reducer}", include_self=False)
+                start.scatter_reduce(
+                    0, index[:, None].expand_as(value), value, REDUCERS[str(reducer)].in_torch, include_self=False
+                )
             )
     return results

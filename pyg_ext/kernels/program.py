@@ -89,6 +89,11 @@ class Operands(NamedTuple):
 class Reducer(NamedTuple):
     start: float
     combine: str  # the elementwise function that takes in an edge, and merges the pieces of a row that was cut
+    in_torch: str  # its name for `scatter_reduce`
 
 
-REDUCERS = {"sum": Reducer(0.0, "add"), "max": Reducer(-math.inf, "maximum"), "min": Reducer(math.inf, "minimum")}
+REDUCERS = {
+    "sum": Reducer(0.0, "add", "sum"),
+    "max": Reducer(-math.inf, "maximum", "amax"),
+    "min": Reducer(math.inf, "minimum", "amin"),
+}

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate
 
 from pyg_ext.fusion.expression import values
-from pyg_ext.fusion.expression.functions import DERIVATIVES
-from pyg_ext.fusion.expression.values import Value, apply, gather, join, number, reduce, stretch, take, total, walk
+from pyg_ext.fusion.expression.functions import DERIVATIVES, REDUCER_DERIVATIVES
+from pyg_ext.fusion.expression.values import Value, join, number, reduce, stretch, take, total, walk
 
 _OPPOSITES = {"spread": "fold_inner", "repeat": "fold_outer", "fold_inner": "spread", "fold_outer": "repeat"}
 
@@ -58,12 +58,8 @@ def _of_arguments(value: Value, grad: Value) -> Sequence[Value | None]:
         return (getattr(values, _OPPOSITES[op])(grad, first.width),)
     if op == "gather":
         return (reduce("sum", grad, value.index),)
-    if op == "sum":
-        return (gather(grad, value.index),)
-    if op in ("max", "min"):
-        wins = apply("eq", first, gather(value, value.index))
-        ties = reduce("sum", wins, value.index) + apply("eq", value.args[1], value)
-        return wins * gather(grad / ties, value.index), None
+    if derivative := REDUCER_DERIVATIVES.get(op):
+        return derivative(grad, value, *value.args)
     if op == "join":
         stops = accumulate(part.width for part in value.args)
         return [take(grad, tuple(range(stop - part.width, stop))) for part, stop in zip(value.args, stops, strict=True)]

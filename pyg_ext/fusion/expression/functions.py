@@ -1,9 +1,9 @@
-"""The elementwise functions that every back end has, and their derivatives."""
+"""The elementwise functions and the reducers that every back end has, and their derivatives."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from pyg_ext.fusion.expression.values import Value, apply, where
+from pyg_ext.fusion.expression.values import Value, apply, gather, reduce, where
 
 # From the gradient of the result, the result and the arguments, to the gradient of each argument.
 Derivative = Callable[..., Sequence[Value | None]]
@@ -39,4 +39,17 @@ DERIVATIVES: dict[str, Derivative | None] = {
     "softplus": lambda grad, y, x: (grad * apply("sigmoid", x),),
     "tanh": lambda grad, y, x: (grad * (1 - y * y),),
     "erf": lambda grad, y, x: (grad * (apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))),),
+}
+
+
+def _of_winner(grad: Value, y: Value, x: Value, empty: Value) -> tuple[Value, None]:
+    wins = apply("eq", x, gather(y, y.index))
+    ties = reduce("sum", wins, y.index) + apply("eq", empty, y)
+    return wins * gather(grad / ties, y.index), None
+
+
+REDUCER_DERIVATIVES: dict[str, Derivative] = {
+    "sum": lambda grad, y, x: (gather(grad, y.index),),
+    "max": _of_winner,
+    "min": _of_winner,
 }

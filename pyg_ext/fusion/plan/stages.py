@@ -86,7 +86,7 @@ class Layout:
         if not args or op in ("gather", *COPIES):
             return None
         first, count = args[0], max(value.width // args[0].width, args[0].width // value.width)
-        if first in self._folded and op in ("spread", "repeat", "max", "min"):
+        if first in self._folded and (op in ("spread", "repeat") or (op in REDUCERS and op != "sum")):
             self.cut.add(first)
         if not value.is_reduction and (
             op in _FOLDS or any(arg in self._folded and arg not in self.cut for arg in args)
