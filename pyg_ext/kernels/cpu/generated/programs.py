@@ -21,7 +21,7 @@ from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Output, Place, Pro
 
 _TILE_BYTES = 256 if HAS_AVX512 else 128  # four registers, since a body has several values alive at once
 _FEW_STEPS = 10  # a body with no more wide ones takes tiles of twice the size
-_CACHED_BYTES = 2 << 20  # up to this size a tensor stays in the cache, where a prefetch only takes a load's place
+_CACHED_BYTES = 1 << 20  # up to this size a tensor stays in the cache, where a prefetch only takes a load's place
 _EDGES_PER_PRIVATE_ROW = 16
 _MAX_PARTIAL_TOTALS = 64  # of each thread; they keep the rounding of a sum over all edges small
 _EDGE, _ROW, _SHARED = map(int, (Place.EDGE, Place.ROW, Place.SHARED))

@@ -134,10 +134,7 @@ class Schedule:
             with cgutils.for_range_slice(builder, row.start, row.stop, INT64(1)) as (entry, _):
                 edge = self._edge(entry, tile)
                 for total, so_far in totals.items():
-                    combine = FUNCTIONS[REDUCERS[str(total.reducer)].combine]
-                    builder.store(
-                        combine(Lanes(builder, builder.load(so_far)), emitter.value(total.step, edge)).value, so_far
-                    )
+                    builder.store(self._combine(total, Lanes(builder, builder.load(so_far)), edge).value, so_far)
                 for number, value in [(number, emitter.value(step, edge)) for number, step in by_edge.items()]:
                     self._write_edge(number, value, row, edge)
             finished = {total: self._finish(total, so_far, row, tile) for total, so_far in totals.items()}
@@ -147,6 +144,12 @@ class Schedule:
                     self._write_row(
                         number, finished[output] if output.reducer else emitter.value(output.step, tile), row, tile
                     )
+
+    def _combine(self, total: Output, so_far: Lanes, edge: Position) -> Lanes:
+        step = self.variant.steps[total.step]
+        if (total.reducer, step.op) == ("sum", "mul"):  # nobody recomputes a sum, so this may be contracted
+            return FUNCTIONS["addcmul"](so_far, *(self.emitter.value(arg, edge) for arg in step.args))
+        return FUNCTIONS[REDUCERS[str(total.reducer)].combine](so_far, self.emitter.value(total.step, edge))
 
     def _finish(self, total: Output, address: ir.Value, row: _Row, tile: Position) -> Lanes:
         value = Lanes(self.builder, self.builder.load(address))
