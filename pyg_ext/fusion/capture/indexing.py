@@ -75,7 +75,9 @@ def _index_select(tape: Tape, function: Function, input: Tensor, dim: int, index
         raise Unfused
     if index.numel() < input.size(axis) and current_route() != "fused":  # gathering at once copies less
         raise Unfused
-    is_due = is_lazy and index.numel() in tape.edge_counts
+    # A layer's weights, such as its normalisation, end in a wide sum by the same index.
+    is_weight = input.dim() == 1 and tape.log.is_of_layer and not is_gpu(input.device)
+    is_due = (is_lazy and index.numel() in tape.edge_counts) or (is_weight and defers(input, index.numel(), WIDE))
     found = _index(tape, index, input.size(axis), input, math.prod(row_shape(input.shape, axis)), is_due)
     if isinstance(input, Lazy) and not _returns_to_its_edges(input, axis, found):
         tape.materialize([input], function)
