@@ -17,8 +17,9 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch_geometric.nn import MessagePassing
 
 from pyg_ext.dropin.sizes import is_large
+from pyg_ext.fusion.capture.log import Log
 from pyg_ext.fusion.capture.mode import active_tape, capture
-from pyg_ext.fusion.capture.tape import Log, Tape
+from pyg_ext.fusion.capture.tape import Tape
 from pyg_ext.fusion.routing import capture_obstacle
 from pyg_ext.ops.dense.linear import linear
 

@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture import dense, elementwise, indexing, linear, norms, shapes  # noqa: F401 (they register rules)
+from pyg_ext.fusion.capture.context import Context
 from pyg_ext.fusion.capture.lazy import METADATA, Bypassed, Function, Lazy, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
-from pyg_ext.fusion.capture.tape import Context, Tape, Unfused
+from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.expression.rewrites import WIDE
 from pyg_ext.fusion.routing import defers, is_gpu, may_capture
 
@@ -58,8 +59,8 @@ class _Mode(TorchFunctionMode):
         if _active.tape is not self.tape:  # an inner capture is at work, and this one only guards its memory
             self.tape.watch.before(func, args, kwargs)
             return func(*args, **kwargs)
-        if func is _GETITEM and Lazy not in types and not tensors_in(args[1]):  # a view
-            return func(*args)
+        if func is _GETITEM and Lazy not in types and type(args[1]) is not slice and not tensors_in(args[1]):
+            return func(*args)  # a view that no rule is for
         tape, lazies = self.tape, list(lazy_tensors((args, kwargs))) if Lazy in types else []
         if lazies and not all(map(tape.extends, lazies)):
             # A checkpoint finds ordinary tensors in their place when it runs again, and must then do the same.
@@ -106,7 +107,7 @@ class _Mode(TorchFunctionMode):
                 why = "runs in a checkpoint, an autograd function or an inference mode that began within the call"
             else:
                 why = "has an index or options that fusion does not take, such as a negative index or a matrix of them"
-            self.tape.stop(function, why)
+            self.tape.log.stop(function, why)
 
 
 def is_capturing() -> bool:

@@ -1,22 +1,18 @@
 """The lazy tensors of one captured call, and how they become ordinary."""
 
-import contextlib
 import functools
 import math
-import os
-import sys
 import threading
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from pyg_ext import internals
+from pyg_ext.fusion.capture.context import Context
 from pyg_ext.fusion.capture.lazy import (
     Anchor,
     Attach,
@@ -32,60 +28,22 @@ from pyg_ext.fusion.capture.lazy import (
     new_lazy,
     tensors_in,
 )
+from pyg_ext.fusion.capture.log import Log, users_line
 from pyg_ext.fusion.capture.memory import Watch
 from pyg_ext.fusion.expression.columns import select
 from pyg_ext.fusion.expression.rewrites import WIDE, is_wide
 from pyg_ext.fusion.expression.values import Value, constant_of, detach, number, walk
 from pyg_ext.fusion.plan.evaluation import Tap, prepare
-from pyg_ext.fusion.plan.index import Index
 from pyg_ext.fusion.plan.operands import copy_of
-from pyg_ext.fusion.routing import expression_obstacle, raise_if_forced
+from pyg_ext.fusion.routing import expression_obstacle
 from pyg_ext.graph.cache import weak_key
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# A stop is blamed on the first line outside these.
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(internals.__file__) + os.sep,
-    contextlib.__file__,
-)
-_RECENT_INDICES = 16
-
 
 class Unfused(Exception):
     """A rule does not understand its arguments, so the operation runs as stock."""
-
-
-@dataclass
-class Log:
-    """What happened in one module. The dictionaries are ordered sets."""
-
-    is_of_layer: bool = False  # whether the module is a `MessagePassing`
-    fused: dict[str, None] = field(default_factory=dict)
-    stops: dict[str, None] = field(default_factory=dict)
-    # The next call finds these again, even if it makes their tensors anew.
-    indices: deque[Index] = field(default_factory=lambda: deque(maxlen=_RECENT_INDICES))
-
-
-class Context(NamedTuple):
-    """Work is only deferred within one of these. A checkpoint must save the same tensors when it runs again."""
-
-    hooks: internals.Hooks | None
-    is_outside_function: bool
-    is_inference: bool
-    stream: torch.cuda.Stream | None
-
-    @classmethod
-    def current(cls) -> "Context":
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        return cls(
-            internals.saved_tensors_hooks(),
-            internals.is_forward_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            stream,
-        )
 
 
 class _Results(Mapping[Value, Value]):
@@ -116,16 +74,8 @@ def _as_recorded(
     """Runs deferred work in the context that it was recorded in, for one thread at a time."""
 
     def run(tape: "Tape", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        context, now = tape.context, Context.current()
         with tape.lock, internals.without_overrides():
-            if now == context and not (internals.is_transformed() or internals.has_dispatch_mode()):
-                with torch.set_grad_enabled(not context.is_inference):
-                    return method(tape, *args, **kwargs)
-            with internals.only_hooks(context.hooks), torch.inference_mode(context.is_inference), ExitStack() as stack:
-                if now.stream is not None and context.stream not in (None, now.stream):
-                    stack.callback(now.stream.wait_stream, context.stream)
-                    stack.enter_context(torch.cuda.stream(context.stream))
-                return method(tape, *args, **kwargs)
+            return tape.context.run(functools.partial(method, tape, *args, **kwargs))
 
     return run
 
@@ -149,7 +99,7 @@ class Tape:
         """Raises `Unfused` unless the kernels of `device` may compute `value`."""
         if obstacle := expression_obstacle(value, device):
             if is_wide(value) or (value.width >= WIDE and any(part.op in ("max", "min") for part in walk([value]))):
-                self.log.stops[f"the operation at {_users_line()} is more than a weighted sum, and {obstacle}"] = None
+                self.log.stops[f"the operation at {users_line()} is more than a weighted sum, and {obstacle}"] = None
             raise Unfused
 
     def wrap(self, value: Value, shape: Sequence[int], axis: int, dtype: torch.dtype, device: torch.device) -> Lazy:
@@ -239,18 +189,12 @@ class Tape:
             if type(lazy) is Lazy:
                 root = _root_of(lazy)
                 if is_wide(value := root.recording.value) and cause is not None:
-                    self.stop(cause, f"needs a tensor of edges × {value.width}")
+                    self.log.stop(cause, f"needs a tensor of edges × {value.width}")
                 elif is_wide(value):
                     self.log.fused[f"a result of edges × {value.width}"] = None
                 elif value.per_edge:
                     self.log.fused[f"edge values of width {value.width}"] = None
                 self._materialize(root)
-
-    def stop(self, cause: Function, problem: str) -> None:
-        name = getattr(cause, "__qualname__" if isinstance(cause, type) else "__name__", type(cause).__name__)
-        reason = f"'{name}' at {_users_line()} {problem}"
-        self.log.stops[reason] = None
-        raise_if_forced(reason)
 
     @_as_recorded
     def evaluate(self, values: Sequence[Value], like: Tensor) -> Sequence[Tensor]:
@@ -411,10 +355,3 @@ def _shaped(matrix: Tensor, lazy: Lazy) -> Tensor:
         return internals.untracked_view(matrix, lazy.shape)
     shaped = _from_matrix(matrix, lazy.shape, axis)
     return copy_of(shaped, lazy.dtype)
-
-
-def _users_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
