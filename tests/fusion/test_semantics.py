@@ -140,6 +140,23 @@ def test_every_kind_of_backward_pass():
     assert_agree(*found)
 
 
+@pytest.mark.parametrize("reducer", ["amax", "amin"])
+def test_a_batched_second_derivative_finds_the_same_extremes(reducer):
+    """Plain torch runs a batched pass, and its `tanh` differs from the kernels' in the last bit."""
+
+    def function(x, e, src, dst):
+        index = dst[:, None].expand(EDGES, WIDTH)
+        return torch.zeros_like(x).scatter_reduce(0, index, (x[src] + e).tanh(), reducer, include_self=False)
+
+    found = []
+    for run in (captured(function), function):
+        x, e, src, dst = inputs()
+        (first,) = torch.autograd.grad(run(x, e, src, dst).sin().sum(), x, create_graph=True)
+        seeds = torch.linspace(-1, 1, 2 * x.numel()).view(2, *x.shape)
+        found.append(torch.autograd.grad(first, [x, e], seeds, is_grads_batched=True))
+    assert_agree(*found)
+
+
 def test_a_dropout_mask_is_the_same_in_backward():
     x = torch.ones(NODES, WIDTH, requires_grad=True)
     _, _, src, _ = inputs()

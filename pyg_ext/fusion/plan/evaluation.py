@@ -172,7 +172,8 @@ def backward(
     grads = [grad if value.requires_grad else None for grad, value in zip(grads, plan.outputs, strict=True)]
     available = [*saved, *[grad.to_dense() for grad in grads if grad is not None]]
     is_batched = internals.is_transformed() or not all(map(internals.has_memory, available))  # so plain torch runs it
-    gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept, is_batched)
+    afresh = is_batched or torch.is_grad_enabled()  # the backward of this one may be batched
+    gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept, afresh)
     tensors = [available[at] for at in gradient.reads]
     if torch.is_grad_enabled() and not is_batched:
         flags = tuple([x.requires_grad for x in tensors])
