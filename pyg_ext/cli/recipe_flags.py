@@ -8,6 +8,7 @@ from typing import Any
 from pyg_ext.cli.flags import given, optional
 from pyg_ext.training.recipes import DEFAULT_BATCH_SIZE, Recipe
 
+_MOST_REPEATS = 1000  # of layers, passes or hops: Python would take minutes to set up far more
 _OPTIONAL = {field.name for field in fields(Recipe) if field.default is None}
 
 
@@ -21,6 +22,13 @@ def apply_flags(recipe: Recipe, flags: Mapping[str, Any]) -> Recipe:
         changes = {"fanout": fanout, "num_layers": len(fanout), "batch_size": batch_size, **changes}
     changes |= {name: None for name in _OPTIONAL if changes.get(name) == 0}
     return replace(recipe, **changes)
+
+
+def require_few_repeats(recipe: Recipe) -> None:
+    """Catches a mistyped flag. It is no rule of `Recipe`, since a stored run may have more."""
+    for name in ("num_layers", "passes", "smoothing_hops"):
+        if (count := getattr(recipe, name)) > _MOST_REPEATS:
+            raise ValueError(f"{name} must be at most {_MOST_REPEATS:,}, got {count}")
 
 
 def _counts(text: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from pyg_ext.cli import display, tables
 from pyg_ext.cli.data_flags import FILE_FLAGS, SIZE_FLAGS, file_arguments, synthetic_sizes
 from pyg_ext.cli.flags import Device, Json, given, spelled, with_flags
-from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags
+from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags, require_few_repeats
 from pyg_ext.cli.startup import import_libraries
 from pyg_ext.training.applicable import require_applicable, subject_of
 from pyg_ext.training.cookbook import RECIPES, recipe_for
@@ -45,6 +45,8 @@ def train(
     settings = _settings(dataset, model, recipe, flags)
     if resume and out is None:
         raise ValueError("--resume needs --out")
+    if not (resume and out and out.exists()):
+        require_few_repeats(settings)
 
     import_libraries()
     from pyg_ext.training import ranks

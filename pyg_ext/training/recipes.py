@@ -9,7 +9,6 @@ ModelName = Literal["gcn", "gat"]
 DEFAULT_BATCH_SIZE = 1024  # of the command, when it samples
 ATTENTION_FIELDS = ("heads", "out_heads", "attention_dropout", "value_dropout")
 MOST_CHANNELS = 2**24  # of a width or a number of heads: torch can't even count the weights of far more
-MOST_REPEATS = 1000  # of layers, passes or hops: Python would take minutes to set up far more
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,6 @@ class Recipe:
         for name in shape:
             self._require(name, getattr(self, name) <= MOST_CHANNELS, f"at most {MOST_CHANNELS:,}")
         self._require("smoothing_hops", isinstance(self.smoothing_hops, Integral), "a whole number")
-        for name in ["num_layers", "passes", "smoothing_hops"]:
-            self._require(name, getattr(self, name) <= MOST_REPEATS, f"at most {MOST_REPEATS:,}")
         self._require("clip_norm", self.clip_norm is None or self.clip_norm > 0, "above 0")
         for name in ["dropout", "input_dropout", "attention_dropout", "value_dropout", "node_dropout"]:
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")

@@ -93,6 +93,16 @@ def test_a_flag_that_contradicts_the_run_is_refused(name, flags, message):
     assert message in run("train", *f"{RUNS[name]} {flags} --out {name} --resume".split(), status=1).stderr
 
 
+def test_a_run_with_more_repeats_than_a_new_one_may_have_resumes():
+    name = "smoothed-stopped"
+    file = Path(name, "run.json")
+    settings = json.loads(file.read_text())
+    settings["recipe"]["smoothing_hops"] = 1001
+    file.write_text(json.dumps(settings))
+    run("train", *RUNS[name].replace("hops 2", "hops 1001").split(), "--epochs", "6", "--out", name, "--resume")
+    assert len(columns(f"{name}/seed-0/metrics.csv")["epoch"]) == 6
+
+
 def test_another_named_recipe_is_refused():
     write_ogb(Path("root"), "ogbn-arxiv")
     command = "train ogbn-arxiv --root root --hidden-channels 2 --epochs 1 --out run --resume"
