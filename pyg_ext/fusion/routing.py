@@ -24,9 +24,10 @@ from pyg_ext.kernels.program import Operands, Program
 Route = Literal["auto", "messages", "reference", "fused"]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Below either, capturing a call costs more than it saves on some layers, most of all without gradients and with a new
-# index. Narrow values count twice, since torch is slow on short rows.
+# index. Within a captured call narrow values count twice, since torch is slow on short rows.
 MIN_EDGES = 4096
 MIN_VALUES = 1 << 21  # edges × width
+_SORTING_WIDTH = 8  # below it, a sort takes about as long as all of torch's own work
 # A GPU is through that many in the time that our Python takes. This is an estimate, like `index.GPU_SORT_VALUES`.
 GPU_MIN_VALUES = 1 << 25
 GPU_TYPES = {"cuda"}
@@ -162,6 +163,13 @@ def may_capture() -> bool:
 
 
 def repays_capture(device: torch.device, num_edges: int, width: int) -> bool:
+    """For a call with values of this width. Sorting a new index costs the same at any, so narrow ones need more."""
+    return _repays_deferring(device, num_edges, width) and (
+        is_gpu(device) or num_edges * width * min(width / _SORTING_WIDTH, 1) ** 2 >= MIN_VALUES
+    )
+
+
+def _repays_deferring(device: torch.device, num_edges: int, width: int) -> bool:
     if is_gpu(device):
         return num_edges >= MIN_EDGES and num_edges * width >= GPU_MIN_VALUES
     return num_edges >= MIN_EDGES and num_edges * (width if width >= WIDE else min(2 * width, WIDE)) >= MIN_VALUES
@@ -169,7 +177,7 @@ def repays_capture(device: torch.device, num_edges: int, width: int) -> bool:
 
 def defers(data: Tensor, num_edges: int, width: int) -> bool:
     """Whether a gather or a scatter of this size starts an expression."""
-    if not (repays_capture(data.device, num_edges, width) or _choice.route == "fused") or not is_fused(data):
+    if not (_repays_deferring(data.device, num_edges, width) or _choice.route == "fused") or not is_fused(data):
         return False
     return width >= WIDE or generates(data.device)  # for the hand-written kernels, narrow values are weights
 

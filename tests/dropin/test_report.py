@@ -113,6 +113,13 @@ def test_a_call_is_captured_if_it_is_given_a_long_index(holder):
     assert not model(wide[:, 1:], HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES)))
 
 
+@pytest.mark.parametrize(("width", "num_edges"), [(8, 1 << 18), (4, 1 << 21)])
+def test_narrow_values_need_more_edges(width, num_edges):
+    model, edges = captured(lambda x, graph: is_capturing()), torch.zeros(1, dtype=torch.long).expand(2, num_edges)
+    assert model(torch.ones(2, width), edges)
+    assert not model(torch.ones(2, width), edges[:, 1:])
+
+
 @pytest.mark.parametrize("how", ["register_buffer", "__setattr__"])
 def test_a_call_is_captured_if_the_module_holds_a_long_index(how):
     model = captured(is_capturing)
