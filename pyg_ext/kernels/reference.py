@@ -51,8 +51,10 @@ def _sum_rows(sent: Tensor, target: Tensor, count: int) -> Tensor:
     return out.scatter_add_(-2, target.unsqueeze(1).expand_as(sent), sent)
 
 
-def extremes(edges: EdgeList, x: Tensor, sign: int) -> Tensor:
-    return scatter(x.index_select(-2, edges.source), edges.target, -2, edges.num_targets, "max" if sign > 0 else "min")
+def extremes(edges: EdgeList, x: Tensor, weight: Tensor | None, sign: int) -> Tensor:
+    sent = x.index_select(-2, edges.source)
+    sent = sent if weight is None else sent * edges.in_list_order(weight).unsqueeze(1)
+    return scatter(sent, edges.target, -2, edges.num_targets, "max" if sign > 0 else "min")
 
 
 def node_scores(x: Tensor, vectors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -47,12 +47,14 @@ def test_leading_dimensions():
 
 def test_second_derivatives():
     x, edge_index = sample()
+    weight = torch.randn(edge_index.size(1), requires_grad=True)
 
-    def curvature(layer):
-        (slope,) = torch.autograd.grad(layer(x, edge_index).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), x)[0]
+    def curvature(layer, *weights):
+        (slope,) = torch.autograd.grad(layer(x, edge_index, *weights).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *weights])
 
     assert_agree(*map(curvature, twins("SAGEConv", aggr="max")))
+    assert_agree(*[curvature(layer, weight) for layer in twins("GraphConv", aggr="max")])
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -61,9 +63,9 @@ def test_compiled(compiler):
     assert_same(torch.compile(ours, backend=compiler, fullgraph=True), stock, *sample(), routes=["fused"])
 
 
-def test_weights_need_messages():
-    (ours, stock), (x, edge_index) = twins("GraphConv", aggr="max"), sample()
-    weight = torch.randn(edge_index.size(1))
-    assert_same(ours, stock, x, edge_index, weight, routes=["auto"])
-    with pyg_ext.backend("fused"), pytest.raises(RuntimeError, match="without weights"):
-        ours(x, edge_index, weight)
+@each_extreme
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_weights(aggr, leading):
+    x, edge_index = torch.randint(-2, 3, (*leading, NODES, WIDTH)).float().requires_grad_(), sample()[1]
+    weight = torch.randint(-2, 3, edge_index.shape[1:]).float().requires_grad_()
+    assert_same(*twins("GraphConv", aggr=aggr), x, edge_index, weight)

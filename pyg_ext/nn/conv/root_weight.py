@@ -54,8 +54,8 @@ class RootWeightLayer(WeightedSumLayer):
 
         sign = _SIGNS.get(type(internals.aggregation_of(self)))
         obstacle = self._obstacle_to_summing(source, adjacency)
-        if sign and (adjacency.is_matrix or weight is not None or not source.is_cpu):
-            obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index' without weights"
+        if sign and (adjacency.is_matrix or not source.is_cpu):
+            obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index'"
         fuses = self._fuses(source, obstacle)
         edges.choose_route(source, None if sign else False)
         moves = fuses and not (sign or edges.is_small or isinstance(root, Tensor)) and dtype == source.dtype
@@ -80,7 +80,7 @@ class RootWeightLayer(WeightedSumLayer):
         if not fuses:
             out = self._propagate_pair(x, adjacency, dtype, weights)
         elif sign:
-            out = extremes(edges, as_dense(source), sign)
+            out = extremes(edges, cast(as_dense(source), dtype), weight, sign)
         else:
             out = self._sum(edges, dtype, source, weight)
         if isinstance(root, Tensor):

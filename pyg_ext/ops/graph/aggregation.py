@@ -123,16 +123,16 @@ def in_degree(edges: Edges, like: Tensor, weight: Tensor | None = None) -> Tenso
     return sum_messages(edges, torch.ones(edges.num_sources, 1, dtype=dtype, device=like.device), weight).squeeze(1)
 
 
-def extremes(edges: Edges, x: Tensor, sign: int) -> Tensor:
-    """Each column's maximum (`sign` 1) or minimum (-1) of `x [..., N, F]` over a target's edges, or 0 without any.
+def extremes(edges: Edges, x: Tensor, weight: Tensor | None, sign: int) -> Tensor:
+    """Each column's maximum (`sign` 1) or minimum (-1) of `weight[e] * x[..., j, :]` over a target's edges.
 
-    Ties share the gradient as they do in PyG.
+    It is 0 without any. Ties share the gradient as they do in PyG.
     """
     edges.check_sources(x, -2)
     if edges.is_small:
         edges.check_device(x)
-        return reference.extremes(edges.listed(), x, sign)
-    return _by_node(x, lambda rows: _Extremes(sign)(edges, _ExtremeInputs(rows))[0])
+        return reference.extremes(edges.listed(), x, weight, sign)
+    return _by_node(x, lambda rows: _Extremes(sign)(edges, _ExtremeInputs(rows, weight))[0])
 
 
 def _by_node(x: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
@@ -194,25 +194,27 @@ class _SumWithOwn(Generated[_OwnInputs]):
 
 class _ExtremeInputs(NamedTuple):
     x: Tensor
+    weight: Tensor | None
 
 
 @dataclass
 class _Extremes(Generated[_ExtremeInputs]):
     inputs = _ExtremeInputs
-    rows = (Rows.SOURCES,)
+    rows = Rows.SOURCES, Rows.EDGES
     sign: int
 
     @staticmethod
     def formula(ends: Ends, values: Sequence[Value | None], shape: tuple[int, ...], option: int) -> Sequence[Value]:
-        (x,), sign = values, option
-        return [reduce("max" if sign > 0 else "min", gather(cast(Value, x), ends.source), ends.target)]
+        (x, weight), sign = values, option
+        sent = gather(cast(Value, x), ends.source)
+        return [reduce("max" if sign > 0 else "min", sent if weight is None else sent * weight, ends.target)]
 
     @property
     def option(self) -> int:
         return self.sign
 
     def reference(self, edges: EdgeList, inputs: _ExtremeInputs) -> Outputs:
-        return (reference.extremes(edges, inputs.x, self.sign),)
+        return (reference.extremes(edges, *inputs, self.sign),)
 
     def for_reference(self, inputs: _ExtremeInputs) -> _ExtremeInputs:
-        return inputs
+        return inputs if inputs.weight is None else super().for_reference(inputs)  # only a product is rounded
