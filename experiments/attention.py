@@ -19,8 +19,8 @@ from torch_geometric.data import Data
 from pyg_ext.cli.errors import reporting
 from pyg_ext.datasets import synthetic_graph
 from pyg_ext.training import Recipe, fit
-from pyg_ext.training.files import require_writable, write_json, writing
-from pyg_ext.training.runs import environment
+from pyg_ext.training.runs.files import require_writable, write_json, writing
+from pyg_ext.training.runs.folder import environment
 
 RESULTS = Path(__file__).parent / "results"
 RECIPE = Recipe("gat", num_layers=1, epochs=300, learning_rate=0.02)

@@ -31,7 +31,7 @@ from pyg_ext.kernels.interface import Activate, Activation, Dropout, Norm, Score
 from pyg_ext.ops.base.structures import Edges
 from pyg_ext.ops.graph.aggregation import extremes, sum_messages
 from pyg_ext.ops.graph.attention import softmax_and_sum
-from pyg_ext.training.runs import environment
+from pyg_ext.training.runs.folder import environment
 
 CALLS = 15
 

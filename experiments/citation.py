@@ -14,11 +14,11 @@ from typing import Any
 from pyg_ext import datasets
 from pyg_ext.cli.errors import reporting
 from pyg_ext.training import fit
-from pyg_ext.training.citation_recipes import RECIPES
-from pyg_ext.training.cookbook import published_score
 from pyg_ext.training.devices import resolve_device
-from pyg_ext.training.files import read_json, require_writable, write_json
-from pyg_ext.training.runs import environment
+from pyg_ext.training.recipes.catalog import published_score
+from pyg_ext.training.recipes.citation import RECIPES
+from pyg_ext.training.runs.files import read_json, require_writable, write_json
+from pyg_ext.training.runs.folder import environment
 
 ROWS = {"/".join(key): recipe for key, recipe in RECIPES.items()}
 

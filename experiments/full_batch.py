@@ -19,9 +19,9 @@ from pyg_ext.cli.errors import reporting
 from pyg_ext.datasets import Size, synthetic_source
 from pyg_ext.training import Trainer, recipe_for
 from pyg_ext.training.budget import data_bytes, full_batch_bytes
-from pyg_ext.training.files import require_writable, write_json
-from pyg_ext.training.preparing import prepare
-from pyg_ext.training.runs import environment
+from pyg_ext.training.data import prepare
+from pyg_ext.training.runs.files import require_writable, write_json
+from pyg_ext.training.runs.folder import environment
 
 NODES, EDGES, FEATURES, CLASSES = 2_449_029, 123_718_280, 100, 47
 HIDDEN, HEADS = 256, 4

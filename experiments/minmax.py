@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pyg_ext.cli.errors import reporting
 from pyg_ext.training import minmax
-from pyg_ext.training.files import require_new_file, write_json
-from pyg_ext.training.runs import environment
+from pyg_ext.training.runs.files import require_new_file, write_json
+from pyg_ext.training.runs.folder import environment
 
 RUNS = [("reference", minmax.PUBLISHED_SEED), *(("sharp", seed) for seed in range(5))]
 

@@ -19,12 +19,12 @@ import torch
 
 from pyg_ext import datasets
 from pyg_ext.cli.errors import reporting
-from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.datasets.ogb.sets import SETS
 from pyg_ext.training import Recipe, fit, recipe_for
-from pyg_ext.training.cookbook import published_score
 from pyg_ext.training.devices import resolve_device
-from pyg_ext.training.files import read_json, require_writable, write_json
-from pyg_ext.training.runs import environment
+from pyg_ext.training.recipes.catalog import published_score
+from pyg_ext.training.runs.files import read_json, require_writable, write_json
+from pyg_ext.training.runs.folder import environment
 
 MODELS = ("gcn", "gat")
 

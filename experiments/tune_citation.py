@@ -17,7 +17,7 @@ from torch_geometric.data import Data
 from pyg_ext import datasets
 from pyg_ext.cli.errors import reporting
 from pyg_ext.training import Recipe, fit
-from pyg_ext.training.runs import environment
+from pyg_ext.training.runs.folder import environment
 
 START = Recipe(
     hidden_channels=32,

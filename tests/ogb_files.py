@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pyg_ext.datasets import synthetic_graph
-from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS
+from pyg_ext.datasets.ogb.sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS
 
 PARTS = ("train", "valid", "test")
 

@@ -25,7 +25,8 @@ from typer.testing import CliRunner
 import pyg_ext
 from pyg_ext.cli import app
 from pyg_ext.datasets import NAMES, synthetic_graph
-from pyg_ext.training import Trainer, demo, minmax, minmax_recipes
+from pyg_ext.training import Trainer, demo, minmax
+from pyg_ext.training.recipes import minmax as minmax_recipes
 from tests import manual
 from tests.manual import CHECKOUT, PAGES
 from tests.ogb_files import write_ogb

@@ -9,7 +9,7 @@ import torch
 
 from experiments import attention, citation, full_batch, minmax, ogb_baselines
 from pyg_ext.training import Trainer, demo  # noqa: F401 (imported later, it would keep a forbidden function)
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.runs.folder import RunFolder
 from tests.commands import full_disk, run, unpack_old_runs
 from tests.planetoid_files import write_planetoid
 

@@ -13,7 +13,7 @@ from pyg_ext.cli.errors import ReportingGroup
 from pyg_ext.cli.flags import Device, Json
 from pyg_ext.cli.startup import import_libraries
 from pyg_ext.cli.train import train
-from pyg_ext.training.files import require_new_file
+from pyg_ext.training.runs.files import require_new_file
 
 app = typer.Typer(
     cls=ReportingGroup,
@@ -74,7 +74,7 @@ def minmax(
     """Train a pointer network to find the minimum and maximum of a sequence, and draw its attention."""
     import_libraries()
     from pyg_ext.training import minmax
-    from pyg_ext.training.runs import unused_folder
+    from pyg_ext.training.runs.folder import unused_folder
 
     with display.progress() as update:
         result = minmax.run(recipe, seed, out or unused_folder("minmax"), on_step=update)

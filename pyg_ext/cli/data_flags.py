@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pyg_ext.cli.flags import given, optional, spelled
-from pyg_ext.training.recipes import MOST_CHANNELS
+from pyg_ext.training.recipes.recipe import MOST_CHANNELS
 
 # Name: type, placeholder and help. The names are `read_graph`'s, except for `no_header`.
 _FILES: dict[str, tuple[Any, str | None, str]] = {

@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 
 from pyg_ext.cli.display import is_speaker, note
 from pyg_ext.datasets import DatasetError
-from pyg_ext.training.files import is_out_of_memory
+from pyg_ext.training.runs.files import is_out_of_memory
 
 # Older typers use click's class and newer ones their own, and neither exports it.
 _UsageError: Any = typer.BadParameter.__base__

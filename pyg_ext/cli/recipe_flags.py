@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from pyg_ext.cli.flags import given, optional
-from pyg_ext.training.recipes import DEFAULT_BATCH_SIZE, Recipe
+from pyg_ext.training.recipes.recipe import DEFAULT_BATCH_SIZE, Recipe
 
 _MOST_REPEATS = 1000  # of layers, passes or hops: Python would take minutes to set up far more
 _OPTIONAL = {field.name for field in fields(Recipe) if field.default is None}

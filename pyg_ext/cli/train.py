@@ -14,9 +14,9 @@ from pyg_ext.cli.data_flags import FILE_FLAGS, SIZE_FLAGS, file_arguments, synth
 from pyg_ext.cli.flags import Device, Json, given, spelled, with_flags
 from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags, require_few_repeats
 from pyg_ext.cli.startup import import_libraries
-from pyg_ext.training.applicable import require_applicable, subject_of
-from pyg_ext.training.cookbook import RECIPES, recipe_for
-from pyg_ext.training.recipes import ATTENTION_FIELDS, ModelName, Recipe
+from pyg_ext.training.recipes.catalog import RECIPES, recipe_for
+from pyg_ext.training.recipes.recipe import ATTENTION_FIELDS, ModelName, Recipe
+from pyg_ext.training.recipes.requirements import require_applicable, subject_of
 
 if TYPE_CHECKING:
     from pyg_ext.training import Epoch, Summary
@@ -51,7 +51,7 @@ def train(
     import_libraries()
     from pyg_ext.training import ranks
     from pyg_ext.training.devices import resolve_device
-    from pyg_ext.training.runs import OWN_GRAPH, RunFolder, run_settings, unused_folder
+    from pyg_ext.training.runs.folder import OWN_GRAPH, RunFolder, run_settings, unused_folder
 
     with ranks.joined(resolve_device(device)) as where:
         folder = RunFolder(out or unused_folder("own-graph"))
@@ -77,7 +77,7 @@ def train(
             start = partial(own_graph.train, graph)
         else:
             from pyg_ext.training import run_experiment
-            from pyg_ext.training.preparing import prepare_named, prepare_synthetic
+            from pyg_ext.training.data import prepare_named, prepare_synthetic
 
             data = prepare_synthetic(sizes, settings, where) if sizes else prepare_named(dataset, root, settings, where)
             start = partial(run_experiment, dataset, data, source=sizes)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.ogb_sets import NODE_SETS, SETS
+from pyg_ext.datasets.ogb.sets import NODE_SETS, SETS
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
-    from pyg_ext.datasets.ogb import Molecules
+    from pyg_ext.datasets.ogb.graphs import Molecules
     from pyg_ext.datasets.source import Source
 
 _PLANETOID_FOLDERS = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"}
@@ -40,20 +40,21 @@ def load(name: str, root: str | os.PathLike[str] | None = None) -> "Data | Molec
     Raises:
         DatasetError: The name is unknown, the download failed, or a file is not what it should be.
     """
-    from pyg_ext.datasets import ogb, ogb_source, planetoid
+    from pyg_ext.datasets import planetoid
+    from pyg_ext.datasets.ogb import graphs, nodes
 
     if (name := canonical_name(name)) in _PLANETOID_FOLDERS:
         return planetoid.load(_PLANETOID_FOLDERS[name], _root(root))
-    return (ogb_source if name in NODE_SETS else ogb).load(name, _root(root))
+    return (nodes if name in NODE_SETS else graphs).load(name, _root(root))
 
 
 def open_source(name: str, root: str | os.PathLike[str] | None = None) -> "Source":
     """One of OGB's node sets, found or downloaded as by `load`, but not yet read."""
-    from pyg_ext.datasets import ogb_source
+    from pyg_ext.datasets.ogb import nodes
 
     if (name := canonical_name(name)) not in NODE_SETS:
         raise DatasetError(f"{name} can only be loaded whole: choose from {', '.join(NODE_SETS)}")
-    return ogb_source.open_source(name, _root(root))
+    return nodes.open_source(name, _root(root))
 
 
 def _root(root: str | os.PathLike[str] | None) -> Path:

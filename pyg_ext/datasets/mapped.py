@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pyg_ext.datasets.edge_sorting import EdgeSorter, append
+from pyg_ext.datasets.edge_sort import EdgeSorter, append
 from pyg_ext.datasets.files import DatasetError, cache_folder, create_once
 from pyg_ext.datasets.source import BY_NODE, Size, Source, checked_blocks
 from pyg_ext.graph import check_node_count

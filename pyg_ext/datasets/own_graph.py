@@ -14,13 +14,13 @@ import xxhash
 from scipy import sparse
 from torch_geometric.data import Data
 
-from pyg_ext.datasets import headers, links
-from pyg_ext.datasets.features import encode, scaled
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.labels import read_labels, read_split
-from pyg_ext.datasets.labels import split as random_split
-from pyg_ext.datasets.leaks import Known
-from pyg_ext.datasets.table import Column, is_position, listed, quoted, read_table
+from pyg_ext.datasets.tables import headers, links
+from pyg_ext.datasets.tables.features import encode, scaled
+from pyg_ext.datasets.tables.labels import read_labels, read_split
+from pyg_ext.datasets.tables.labels import split as random_split
+from pyg_ext.datasets.tables.leaks import Known
+from pyg_ext.datasets.tables.table import Column, is_position, listed, quoted, read_table
 
 # Of the rules that turn tables into a graph. An unfinished run holds only its graph's digest, and records the revision
 # so that it can read the same graph again: a change that gives any table another graph needs a new one.

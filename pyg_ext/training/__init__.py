@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from pyg_ext.lazy import on_first_use
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 
 if TYPE_CHECKING:
-    from pyg_ext.training.cookbook import recipe_for
     from pyg_ext.training.experiment import Summary, run_experiment
     from pyg_ext.training.loop import Fit, fit
+    from pyg_ext.training.recipes.catalog import recipe_for
     from pyg_ext.training.trainer import Epoch, Trainer
 
 __all__ = ["Epoch", "Fit", "Recipe", "Summary", "Trainer", "fit", "recipe_for", "run_experiment"]
@@ -21,5 +21,5 @@ __getattr__ = on_first_use(
     fit="loop",
     Summary="experiment",
     run_experiment="experiment",
-    recipe_for="cookbook",
+    recipe_for="recipes.catalog",
 )

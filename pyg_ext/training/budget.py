@@ -10,9 +10,9 @@ from torch import nn
 
 from pyg_ext.datasets.source import Size
 from pyg_ext.nn.models.memory import LayerShape, available_bytes, message_floats_per_edge, missing_kernels
-from pyg_ext.training.blocks import Block
-from pyg_ext.training.recipes import DEFAULT_BATCH_SIZE, Recipe
+from pyg_ext.training.recipes.recipe import DEFAULT_BATCH_SIZE, Recipe
 from pyg_ext.training.task import build_network
+from pyg_ext.training.tasks.blocks import Block
 
 _KERNELS_AND_BUFFERS = 270_000_000  # What Numba, the matrix library and malloc add to a process that trains.
 _FLOAT = 4

@@ -13,8 +13,8 @@ from torch_geometric.data import Data
 from pyg_ext.datasets import synthetic_graph
 from pyg_ext.training.devices import clock, peak_bytes
 from pyg_ext.training.loop import fit
-from pyg_ext.training.node_task import NodeTask
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.tasks.nodes import NodeTask
 
 NUM_NODES, NUM_EDGES = 10_000, 300_000
 # With 8 classes, both GAT layers are 8 heads × 8, and share one compiled kernel.

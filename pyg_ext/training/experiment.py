@@ -12,13 +12,13 @@ from typing import Any, cast
 import torch
 
 from pyg_ext.training import ranks
-from pyg_ext.training.cookbook import published_score
 from pyg_ext.training.devices import resolve_device
-from pyg_ext.training.dispatch import task_for
-from pyg_ext.training.files import write_json, writing
 from pyg_ext.training.loop import fit
-from pyg_ext.training.recipes import Recipe
-from pyg_ext.training.runs import RunFolder, run_settings
+from pyg_ext.training.recipes.catalog import published_score
+from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.runs.files import write_json, writing
+from pyg_ext.training.runs.folder import RunFolder, run_settings
+from pyg_ext.training.tasks.dispatch import task_for
 from pyg_ext.training.trainer import Epoch
 
 
@@ -94,7 +94,7 @@ def run_experiment(
             published=None if source else published_score(dataset, recipe),
         )
         if run:
-            from pyg_ext.training.curves import curves_figure  # matplotlib is slow to import.
+            from pyg_ext.training.runs.curves import curves_figure  # matplotlib is slow to import.
 
             figure = curves_figure(histories, best, f"{recipe.model.upper()} on {dataset}", task.metric)
             with writing(run.path / "curves.png") as file:

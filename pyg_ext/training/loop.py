@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from pyg_ext.training import ranks
-from pyg_ext.training.checkpoints import Checkpoints
 from pyg_ext.training.devices import resolve_device, seeded
-from pyg_ext.training.node_labels import NodeClassification
-from pyg_ext.training.recipes import Recipe
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.runs.checkpoints import Checkpoints
+from pyg_ext.training.runs.folder import RunFolder
 from pyg_ext.training.task import Task
+from pyg_ext.training.tasks.node_labels import NodeClassification
 from pyg_ext.training.trainer import Epoch, Trainer
 
 

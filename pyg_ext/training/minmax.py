@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pyg_ext.nn.pointer import PointerNet
-from pyg_ext.training.files import write_json, writing
-from pyg_ext.training.minmax_recipes import RECIPES
-from pyg_ext.training.minmax_task import FEATURES, TEST_LENGTHS, Sequences, Task
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.recipes.minmax import RECIPES
+from pyg_ext.training.runs.files import write_json, writing
+from pyg_ext.training.runs.folder import RunFolder
+from pyg_ext.training.tasks.minmax import FEATURES, TEST_LENGTHS, Sequences, Task
 
 PUBLISHED_SEED = 1273
 PUBLISHED_ERRORS = (14 / 800, 12 / 800)
@@ -140,7 +140,7 @@ def _error_at(net: PointerNet, task: Task, length: int, count: int) -> float:
 
 @torch.no_grad()
 def _save_figure(net: PointerNet, task: Task, title: str, path: Path) -> None:
-    from pyg_ext.training.minmax_figure import attention_figure  # matplotlib is slow to import.
+    from pyg_ext.training.runs.minmax_figure import attention_figure  # matplotlib is slow to import.
 
     batch = task.draw(4, TEST_LENGTHS)
     _, weights = net(**task.inputs(batch), return_weights=True)

@@ -13,14 +13,14 @@ import torch
 from pyg_ext.atomic import staged
 from pyg_ext.datasets.own_graph import OwnGraph
 from pyg_ext.training import ranks
-from pyg_ext.training.checkpoints import Checkpoints, load_tensors, save_tensors
 from pyg_ext.training.devices import resolve_device
 from pyg_ext.training.experiment import Summary, run_experiment
-from pyg_ext.training.files import naming_failures, reading, require_new_file
-from pyg_ext.training.node_task import NodeTask
-from pyg_ext.training.recipes import ModelName, Recipe
-from pyg_ext.training.runs import OWN_GRAPH, RunFolder
-from pyg_ext.training.sampled_task import SampledTask
+from pyg_ext.training.recipes.recipe import ModelName, Recipe
+from pyg_ext.training.runs.checkpoints import Checkpoints, load_tensors, save_tensors
+from pyg_ext.training.runs.files import naming_failures, reading, require_new_file
+from pyg_ext.training.runs.folder import OWN_GRAPH, RunFolder
+from pyg_ext.training.tasks.nodes import NodeTask
+from pyg_ext.training.tasks.sampled import SampledTask
 
 _GRAPH_FILE = "graph.pt"
 _REVISION = "revision of the rules for tables"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from pyg_ext.nn import GAT, GCN
-from pyg_ext.training.recipes import ATTENTION_FIELDS, Recipe
+from pyg_ext.training.recipes.recipe import ATTENTION_FIELDS, Recipe
 
 
 class Scores(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from pyg_ext.training import ranks
 from pyg_ext.training.devices import clock, resolve_device
-from pyg_ext.training.dispatch import task_for
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.tasks.dispatch import task_for
 
 
 @dataclass(frozen=True)

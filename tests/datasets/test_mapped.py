@@ -15,7 +15,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 from pyg_ext.datasets import DatasetError, Size, Source, load, map_graph, open_source, synthetic_source
-from pyg_ext.datasets.edge_sorting import EdgeSorter
+from pyg_ext.datasets.edge_sort import EdgeSorter
 from pyg_ext.loader import NeighborLoader
 from tests.ogb_files import write_archive, write_nodes, write_table
 from tests.support import graphs
@@ -27,7 +27,7 @@ SOURCE = synthetic_source(Size(300, 2000, 7, 3))
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("pyg_ext.datasets.source.VALUES_IN_BLOCK", 512)
-    monkeypatch.setattr("pyg_ext.datasets.edge_sorting.EDGES_IN_BUCKET", 100)
+    monkeypatch.setattr("pyg_ext.datasets.edge_sort.EDGES_IN_BUCKET", 100)
     return tmp_path / "cache" / "pyg_ext" / "mapped"
 
 
@@ -188,7 +188,7 @@ def test_a_small_disk_is_refused_at_once(monkeypatch):
 
 
 def test_sorting_holds_a_bucket_and_not_the_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr("pyg_ext.datasets.edge_sorting.EDGES_IN_BUCKET", 20_000)
+    monkeypatch.setattr("pyg_ext.datasets.edge_sort.EDGES_IN_BUCKET", 20_000)
     sorter, random = EdgeSorter(tmp_path, 1000, symmetrize=False), np.random.default_rng(0)
     sorter.add(np.array([[0, 1]]))
     np.unique([0])  # Its first call imports a module.

@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch_geometric.utils import scatter
 
-from pyg_ext.datasets import DatasetError, load, ogb_files
-from pyg_ext.datasets.ogb_scores import OgbEvaluator
-from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS
+from pyg_ext.datasets import DatasetError, load
+from pyg_ext.datasets.ogb import files as ogb_files
+from pyg_ext.datasets.ogb.scores import OgbEvaluator
+from pyg_ext.datasets.ogb.sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS
 from tests.ogb_files import PARTS, write_archive, write_ogb, write_table
 from tests.planetoid_files import serve
 
@@ -262,7 +263,7 @@ def test_scoring_imports_neither_ogb_nor_its_version_check():
     code = """
 import sys, torch
 sys.modules["outdated"] = None
-from pyg_ext.datasets.ogb_scores import OgbEvaluator
+from pyg_ext.datasets.ogb.scores import OgbEvaluator
 assert OgbEvaluator("ogbn-arxiv")(torch.ones(2), torch.ones(2)) == 1
 assert "ogb" not in sys.modules
 """

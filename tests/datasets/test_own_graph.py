@@ -16,8 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_ext.datasets import DatasetError
-from pyg_ext.datasets.labels import split
 from pyg_ext.datasets.own_graph import REVISION, read_graph
+from pyg_ext.datasets.tables.labels import split
 
 NODES = """\
 id,title,price,city,added,group
@@ -525,7 +525,7 @@ def test_many_categories_take_memory_for_their_cells_only():
 
 
 def test_rows_keep_their_order_and_numbers_across_pieces(monkeypatch):
-    monkeypatch.setattr("pyg_ext.datasets.table._CELLS_PER_PIECE", 30)
+    monkeypatch.setattr("pyg_ext.datasets.tables.table._CELLS_PER_PIECE", 30)
     values = [at * at for at in range(300)]
     np.testing.assert_allclose(columns(with_column(values))[:, 0], standardised(values), atol=1e-6)
     with pytest.raises(DatasetError, match="row 302, column 'v'"):

@@ -7,8 +7,8 @@ import torch
 from pyg_ext import backend
 from pyg_ext.datasets import Size, load, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer, budget, fit, recipe_for, run_experiment
+from pyg_ext.training.data import prepare
 from pyg_ext.training.devices import peak_bytes
-from pyg_ext.training.preparing import prepare
 from tests.commands import run
 from tests.ogb_files import write_ogb
 

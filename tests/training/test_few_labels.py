@@ -6,7 +6,7 @@ from torch_geometric.utils import to_dense_adj, to_undirected
 
 from pyg_ext.datasets import synthetic_graph
 from pyg_ext.training import Recipe, fit
-from pyg_ext.training.few_labels import Smoothed, drop_nodes, inconsistency
+from pyg_ext.training.tasks.few_labels import Smoothed, drop_nodes, inconsistency
 from tests.support import assert_agree, random_edges, with_gradients
 
 

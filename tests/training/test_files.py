@@ -15,9 +15,9 @@ import torch
 
 from pyg_ext.datasets import synthetic_graph
 from pyg_ext.training import Recipe, run_experiment
-from pyg_ext.training.checkpoints import load_tensors, save_tensors
-from pyg_ext.training.files import is_out_of_memory, reading, writing
 from pyg_ext.training.own_graph import Predictions
+from pyg_ext.training.runs.checkpoints import load_tensors, save_tensors
+from pyg_ext.training.runs.files import is_out_of_memory, reading, writing
 from tests.commands import full_disk, unpack_old_runs
 
 CHECKOUT = Path(__file__).parents[2]

@@ -10,9 +10,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_ext import backend
 from pyg_ext.datasets import load, synthetic_graph
-from pyg_ext.datasets.ogb_scores import OgbEvaluator
+from pyg_ext.datasets.ogb.scores import OgbEvaluator
 from pyg_ext.training import Epoch, Recipe, Trainer, fit, recipe_for
-from pyg_ext.training.cookbook import PUBLISHED, RECIPES, published_score
+from pyg_ext.training.recipes.catalog import PUBLISHED, RECIPES, published_score
 from pyg_ext.training.task import Scores, Task
 from tests.support import assert_agree
 
@@ -104,7 +104,7 @@ def test_test_labels_steer_nothing(data):
 )
 def test_early_stopping(data, monkeypatch, scores, best, length):
     script = ((score, 0.0, loss) for score, loss in scores)
-    monkeypatch.setattr("pyg_ext.training.node_task.NodeTask.evaluate", lambda task, model: next(script))
+    monkeypatch.setattr("pyg_ext.training.tasks.nodes.NodeTask.evaluate", lambda task, model: next(script))
     seen: list[Epoch] = []
     result = fit(data, replace(GCN, epochs=10, patience=2), on_epoch=seen.append)
     assert (result.best.number, len(result.history)) == (best, length)
@@ -113,7 +113,7 @@ def test_early_stopping(data, monkeypatch, scores, best, length):
 
 def test_patience_waits_for_the_next_evaluation(data, monkeypatch):
     script = iter([(0.5, 0.0, 1.0), (0.6, 0.0, 1.0), (0.4, 0.0, 1.0)])
-    monkeypatch.setattr("pyg_ext.training.node_task.NodeTask.evaluate", lambda task, model: next(script))
+    monkeypatch.setattr("pyg_ext.training.tasks.nodes.NodeTask.evaluate", lambda task, model: next(script))
     result = fit(data, replace(GCN, epochs=30, patience=2, eval_every=5))
     assert (result.best.number, len(result.history)) == (10, 15)
 

@@ -5,8 +5,8 @@ import torch
 from matplotlib.image import imread
 
 from pyg_ext.training import minmax
-from pyg_ext.training.minmax_figure import attention_figure
-from pyg_ext.training.minmax_task import TEST_LENGTHS, Task
+from pyg_ext.training.runs.minmax_figure import attention_figure
+from pyg_ext.training.tasks.minmax import TEST_LENGTHS, Task
 
 
 @pytest.fixture(scope="module")

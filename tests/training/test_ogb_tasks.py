@@ -13,11 +13,11 @@ from torch_geometric.data import Batch
 
 from experiments import ogb_baselines
 from pyg_ext.datasets import load
-from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.datasets.ogb.sets import SETS
 from pyg_ext.training import fit, recipe_for
-from pyg_ext.training.graph_task import GraphTask, collate
-from pyg_ext.training.link_task import NonEdges
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.runs.folder import RunFolder
+from pyg_ext.training.tasks.graphs import GraphTask, collate
+from pyg_ext.training.tasks.links import NonEdges
 from tests.ogb_files import graph_tables, write_ogb, write_set
 from tests.support import graphs
 

@@ -16,7 +16,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from pyg_ext.datasets.own_graph import read_graph
 from pyg_ext.training import fit, own_graph
-from pyg_ext.training.checkpoints import load_tensors
+from pyg_ext.training.runs.checkpoints import load_tensors
 from tests.commands import run
 
 EXAMPLE = Path(__file__).parents[2] / "datasets" / "example"
@@ -150,7 +150,7 @@ def test_no_file_is_overwritten_or_left_half_written():
 
 
 def test_an_interrupted_run_resumes_only_on_the_same_graph(monkeypatch):
-    monkeypatch.setattr("pyg_ext.training.checkpoints.SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("pyg_ext.training.runs.checkpoints.SECONDS_BETWEEN_SAVES", 0)
 
     def interrupt(seed, epoch):
         raise KeyboardInterrupt

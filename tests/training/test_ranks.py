@@ -75,17 +75,18 @@ def test_two_ranks_give_one_ranks_gradients_on_the_same_batches(tmp_path):
 KILLED_IN_EPOCH_4 = """
 import os, signal
 from pyg_ext.cli import main
-from pyg_ext.training import checkpoints, sampled_task
+from pyg_ext.training.runs import checkpoints
+from pyg_ext.training.tasks import sampled
 
 steps = []
 
-def loss(*arguments, loss=sampled_task.SampledTask._loss):
+def loss(*arguments, loss=sampled.SampledTask._loss):
     steps.append(None)
     if len(steps) == 8 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGKILL)
     return loss(*arguments)
 
-sampled_task.SampledTask._loss, checkpoints.SECONDS_BETWEEN_SAVES = loss, 0
+sampled.SampledTask._loss, checkpoints.SECONDS_BETWEEN_SAVES = loss, 0
 main()
 """
 

@@ -9,7 +9,7 @@ import torch
 
 from pyg_ext.datasets import synthetic_graph
 from pyg_ext.training import Recipe, run_experiment
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.runs.folder import RunFolder
 
 RECIPE = Recipe(hidden_channels=16, node_dropout=0.3, batch_norm=True, learning_rate=0.1, epochs=40, patience=3)
 DATA = synthetic_graph(200, 1000)
@@ -17,7 +17,7 @@ DATA = synthetic_graph(200, 1000)
 
 @pytest.fixture(autouse=True)
 def _save_after_every_epoch(monkeypatch):
-    monkeypatch.setattr("pyg_ext.training.checkpoints.SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("pyg_ext.training.runs.checkpoints.SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **options: None)  # It is slow.
 
 
@@ -66,7 +66,7 @@ def test_resuming_after_ctrl_c_ends_like_an_unbroken_run(tmp_path, device, eval_
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 from pathlib import Path
-from pyg_ext.training import checkpoints
+from pyg_ext.training.runs import checkpoints
 from tests.training.test_resume import train
 
 def fsync(descriptor):

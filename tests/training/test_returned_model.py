@@ -87,7 +87,7 @@ def test_edges_are_sorted_once_and_again_after_an_edit(data, monkeypatch):
         model(data.x, data.edge_index)
     model(data.x, data.edge_index, torch.rand(data.num_edges, requires_grad=True)).sum().backward()
     with monkeypatch.context() as patch:
-        patch.setattr("pyg_ext.training.preprocessing._merged", None)
+        patch.setattr("pyg_ext.training.tasks.preprocessing._merged", None)
         model(data.x, data.edge_index)
     data.edge_index.numpy()[0] //= 2
     assert_agree(model(data.x, data.edge_index), stock(data.x, to_undirected(data.edge_index)))

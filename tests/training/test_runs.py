@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from pyg_ext.training.files import read_json, write_json, writing
-from pyg_ext.training.runs import RunFolder, unused_folder
+from pyg_ext.training.runs.files import read_json, write_json, writing
+from pyg_ext.training.runs.folder import RunFolder, unused_folder
 
 
 def start(path, **settings):

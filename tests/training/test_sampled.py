@@ -11,7 +11,7 @@ from torch_geometric.data import Data
 import pyg_ext
 from pyg_ext.datasets import Size, map_graph, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer, fit, run_experiment
-from pyg_ext.training.blocks import Neighborhoods
+from pyg_ext.training.tasks.blocks import Neighborhoods
 from tests.commands import run
 from tests.ogb_files import write_ogb
 from tests.support import assert_agree, graphs, random_edges
@@ -59,7 +59,7 @@ def test_full_fanout_equals_full_batch(model, device, graph):
 @pytest.mark.parametrize("model", ["gcn", "gat"])
 @pytest.mark.parametrize("form", ["weighted", "sparse", "symmetrized", "mapped"])
 def test_full_fanout_equals_full_batch_in_every_form(monkeypatch, model, form):
-    monkeypatch.setattr("pyg_ext.training.sampled_task.VALUES_IN_CHUNK", 16 * 25)  # The hub has more edges.
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.VALUES_IN_CHUNK", 16 * 25)  # The hub has more edges.
     data, mapped = labelled(random_edges(60, 300), 60), None
     recipe = replace(EXACT, model=model, residual=True, normalize_features=True, symmetrize=form == "symmetrized")
     if form == "weighted":
@@ -99,7 +99,7 @@ def test_batch_norm_survives_a_batch_of_one_lone_node():
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(monkeypatch):
-    monkeypatch.setattr("pyg_ext.training.checkpoints.SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("pyg_ext.training.runs.checkpoints.SECONDS_BETWEEN_SAVES", 0)
     data = synthetic_graph(100, 800, 16, 7)
     recipe = Recipe(hidden_channels=16, fanout=(3, 2), batch_size=25, epochs=3)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.utils import cumsum
 
-from pyg_ext.datasets.ogb_files import SetFiles, open_set
-from pyg_ext.datasets.ogb_scores import OgbEvaluator
-from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS, OgbSet
+from pyg_ext.datasets.ogb.files import SetFiles, open_set
+from pyg_ext.datasets.ogb.scores import OgbEvaluator
+from pyg_ext.datasets.ogb.sets import ATOM_CATEGORIES, BOND_CATEGORIES, SETS, OgbSet
 
 # PyG's word for each part of a split, and OGB's.
 PARTS = {"train": "train", "val": "valid", "test": "test"}

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import index_to_mask
 
-from pyg_ext.datasets import ogb
-from pyg_ext.datasets.ogb_files import SetFiles, open_set
-from pyg_ext.datasets.ogb_scores import OgbEvaluator
-from pyg_ext.datasets.ogb_sets import SETS, OgbSet
+from pyg_ext.datasets.ogb import graphs
+from pyg_ext.datasets.ogb.files import SetFiles, open_set
+from pyg_ext.datasets.ogb.scores import OgbEvaluator
+from pyg_ext.datasets.ogb.sets import SETS, OgbSet
 from pyg_ext.datasets.source import Block, Size, Source, rows_in_block
 
 _PROTEINS = "ogbn-proteins"  # Its features belong to the edges, and a node gets the mean of its own.
@@ -27,14 +27,14 @@ _EXTRAS = {
 def load(name: str, root: Path) -> Data:
     facts = SETS[name]
     with open_set(name, root) as files:
-        nodes, edges = ogb.read_edges(files)
+        nodes, edges = graphs.read_edges(files)
         data = Data(y=torch.from_numpy(np.concatenate([*_labels(files, facts, nodes)])), evaluator=OgbEvaluator(name))
         x = files.table(_feature_file(name), np.float32, len(edges) if name == _PROTEINS else nodes)
         if name == _PROTEINS:
             data.edge_attr = torch.from_numpy(x).repeat_interleave(2, dim=0)
             x = _mean_over_edges([(edges, x)], nodes, x.shape[1])
         data.x = torch.from_numpy(x)
-        data.edge_index = (ogb.one_direction if facts.directed else ogb.both_directions)(edges)
+        data.edge_index = (graphs.one_direction if facts.directed else graphs.both_directions)(edges)
         for file, key in _EXTRAS.items():
             if files.has(file):
                 data[key] = torch.from_numpy(files.table(file, np.int64, nodes, 1))
@@ -44,7 +44,7 @@ def load(name: str, root: Path) -> Data:
 def open_source(name: str, root: Path) -> Source:
     facts = SETS[name]
     with open_set(name, root) as files:
-        nodes, edges = (int(count.item()) for count in ogb.read_counts(files, num_graphs=1))
+        nodes, edges = (int(count.item()) for count in graphs.read_counts(files, num_graphs=1))
         features = next(files.blocks(_feature_file(name), np.float32, 1)).shape[1]
         identity = {"files": files.stamps()}
     size = Size(nodes, edges * (1 if facts.directed else 2), features, facts.outputs)
@@ -57,7 +57,7 @@ def _blocks(name: str, root: Path, nodes: int, edges: int, features: int) -> Ite
     with open_set(name, root) as files:
         yield from (("y", y) for y in _labels(files, facts, nodes))
         yield from ((key, mask.numpy()) for key, mask in _masks(files, facts, nodes).items())
-        pairs = partial(files.blocks, ogb.EDGES, np.int32, step, edges, 2, nodes)
+        pairs = partial(files.blocks, graphs.EDGES, np.int32, step, edges, 2, nodes)
         for block in pairs():
             yield "edges", block if facts.directed else np.concatenate([block, block[:, ::-1]])
         values = files.blocks(_feature_file(name), np.float32, step, edges if name == _PROTEINS else nodes, features)
@@ -82,8 +82,8 @@ def _labels(files: SetFiles, facts: OgbSet, nodes: int) -> Iterator[np.ndarray]:
 
 
 def _masks(files: SetFiles, facts: OgbSet, nodes: int) -> dict[str, Tensor]:
-    split = ogb.read_split(files, facts, nodes)
-    return {f"{ours}_mask": index_to_mask(split[theirs], nodes) for ours, theirs in ogb.PARTS.items()}
+    split = graphs.read_split(files, facts, nodes)
+    return {f"{ours}_mask": index_to_mask(split[theirs], nodes) for ours, theirs in graphs.PARTS.items()}
 
 
 def _mean_over_edges(blocks: Iterable[tuple[np.ndarray, np.ndarray]], nodes: int, features: int) -> np.ndarray:

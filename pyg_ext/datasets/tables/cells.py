@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from pyg_ext.datasets.table import Column, fold
+from pyg_ext.datasets.tables.table import Column, fold
 
 # What R, pandas, databases and spreadsheets write for "no value", folded.
 MISSING = frozenset(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.datasets.ogb.sets import SETS
 
 _METRIC_NAMES = {
     "acc": "accuracy",

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse, special
 
-from pyg_ext.datasets.cells import MISSING
-from pyg_ext.datasets.labels import PARTS
-from pyg_ext.datasets.table import Column, fold
+from pyg_ext.datasets.tables.cells import MISSING
+from pyg_ext.datasets.tables.labels import PARTS
+from pyg_ext.datasets.tables.table import Column, fold
 
 # A few rows can look like a leak by accident: a pattern counts once it is less likely than this.
 _CHANCE = 1e-3

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.nn.pointer import PointerNet
-from pyg_ext.training.minmax_task import TRAIN_LENGTHS, Sequences, Task, join
+from pyg_ext.training.tasks.minmax import TRAIN_LENGTHS, Sequences, Task, join
 
 
 @dataclass(frozen=True)

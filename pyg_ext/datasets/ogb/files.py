@@ -15,7 +15,7 @@ import numpy as np
 
 from pyg_ext.datasets.downloads import locate
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.ogb_sets import SETS
+from pyg_ext.datasets.ogb.sets import SETS
 from pyg_ext.datasets.pickles import load_torch_file
 
 URL = "https://snap.stanford.edu/ogb/data"

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.table import Column, Top, fold, is_position, listed, quoted
+from pyg_ext.datasets.tables.table import Column, Top, fold, is_position, listed, quoted
 
 END_NAMES = [
     re.compile(rf"([#%] ?)?({names})([ _-]?node)?([ _-]?id)?")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import get_args
 
-from pyg_ext.datasets.ogb_sets import SETS
-from pyg_ext.training.recipes import ModelName, Recipe
+from pyg_ext.datasets.ogb.sets import SETS
+from pyg_ext.training.recipes.recipe import ModelName, Recipe
 
 _NODES = Recipe(hidden_channels=256, num_layers=3, heads=4, weight_decay=0.0)
 _ARXIV = replace(_NODES, symmetrize=True, batch_norm=True, epochs=500)

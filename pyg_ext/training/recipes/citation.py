@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 
 # Kipf and Welling 2017.
 _GCN = Recipe(hidden_channels=16, input_dropout=0.5, normalize_features=True, decay_first_layer_only=True)

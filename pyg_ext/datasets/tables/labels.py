@@ -4,9 +4,9 @@ import logging
 
 import numpy as np
 
-from pyg_ext.datasets.cells import MISSING, are_amounts, categories
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.table import Column, fold, listed, quoted
+from pyg_ext.datasets.tables.cells import MISSING, are_amounts, categories
+from pyg_ext.datasets.tables.table import Column, fold, listed, quoted
 
 MOST_CLASSES = 2000
 # Of the labelled nodes, for validation, and as many again for the test.

@@ -9,9 +9,9 @@ from torch_geometric.data import Data
 
 from pyg_ext import datasets
 from pyg_ext.datasets import MappedGraph, Source
-from pyg_ext.datasets.ogb_sets import NODE_SETS
+from pyg_ext.datasets.ogb.sets import NODE_SETS
 from pyg_ext.training.budget import require_room_for_graph
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 
 
 def prepare_named(dataset: str, root: str | os.PathLike[str] | None, recipe: Recipe, device: torch.device) -> Any:

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import torch
 from torch.utils.serialization import config
 
-from pyg_ext.training.files import reading, writing
-from pyg_ext.training.runs import RunFolder
+from pyg_ext.training.runs.files import reading, writing
+from pyg_ext.training.runs.folder import RunFolder
 from pyg_ext.training.trainer import Epoch, Trainer
 
 # Saving takes longer than an epoch of a small graph, so it goes by the clock.

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.datasets.headers import END_NAMES, id_key, is_like_id
-from pyg_ext.datasets.table import Column, Table, fold, listed, quoted
+from pyg_ext.datasets.tables.headers import END_NAMES, id_key, is_like_id
+from pyg_ext.datasets.tables.table import Column, Table, fold, listed, quoted
 
 _ID_NAME = re.compile(r"(node|vertex)[ _-]?id|id")
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?")

@@ -6,15 +6,15 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_ext.datasets.mapped import MappedGraph
-from pyg_ext.datasets.ogb import Molecules
+from pyg_ext.datasets.ogb.graphs import Molecules
 from pyg_ext.training import ranks
-from pyg_ext.training.applicable import require_applicable
-from pyg_ext.training.graph_task import GraphTask
-from pyg_ext.training.link_task import LinkTask
-from pyg_ext.training.node_task import NodeTask
-from pyg_ext.training.recipes import Recipe
-from pyg_ext.training.sampled_task import SampledTask
+from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.recipes.requirements import require_applicable
 from pyg_ext.training.task import Task
+from pyg_ext.training.tasks.graphs import GraphTask
+from pyg_ext.training.tasks.links import LinkTask
+from pyg_ext.training.tasks.nodes import NodeTask
+from pyg_ext.training.tasks.sampled import SampledTask
 
 
 def task_for(data: Any, recipe: Recipe, device: torch.device) -> Task:

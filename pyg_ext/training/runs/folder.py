@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from pyg_ext.atomic import staging_folders
 from pyg_ext.training import ranks
 from pyg_ext.training.devices import describe
-from pyg_ext.training.files import read_json, reading, require_writable, write_json
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.runs.files import read_json, reading, require_writable, write_json
 
 FORMAT_VERSION = 1
 OWN_GRAPH = "own graph"  # what a run on a user's files calls its data set

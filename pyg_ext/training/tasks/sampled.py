@@ -17,14 +17,14 @@ from pyg_ext.loader.arrays import as_tensor
 from pyg_ext.loader.batches import select
 from pyg_ext.nn import GAT, GCN
 from pyg_ext.training import budget, ranks
-from pyg_ext.training.blocks import Block, Neighborhoods, OnBlocks
 from pyg_ext.training.devices import seeded
-from pyg_ext.training.few_labels import drop_nodes
-from pyg_ext.training.node_labels import NodeClassification, require_tensors
-from pyg_ext.training.node_task import model_features, model_graph
-from pyg_ext.training.preprocessing import normalized, with_preprocessing
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 from pyg_ext.training.task import build_network
+from pyg_ext.training.tasks.blocks import Block, Neighborhoods, OnBlocks
+from pyg_ext.training.tasks.few_labels import drop_nodes
+from pyg_ext.training.tasks.node_labels import NodeClassification, require_tensors
+from pyg_ext.training.tasks.nodes import model_features, model_graph
+from pyg_ext.training.tasks.preprocessing import normalized, with_preprocessing
 
 # Evaluation takes as many targets at a time as have this many values in their neighbours' rows.
 VALUES_IN_CHUNK = 2**23

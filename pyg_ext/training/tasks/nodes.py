@@ -9,11 +9,11 @@ from torch_geometric.data import Data
 
 from pyg_ext.datasets.source import Size
 from pyg_ext.training.budget import Loaded, require_room_for_graph
-from pyg_ext.training.few_labels import Smoothed, drop_nodes, inconsistency
-from pyg_ext.training.node_labels import NodeClassification, require_tensors
-from pyg_ext.training.preprocessing import already_preprocessed, normalized, symmetrized, with_preprocessing
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 from pyg_ext.training.task import build_network
+from pyg_ext.training.tasks.few_labels import Smoothed, drop_nodes, inconsistency
+from pyg_ext.training.tasks.node_labels import NodeClassification, require_tensors
+from pyg_ext.training.tasks.preprocessing import already_preprocessed, normalized, symmetrized, with_preprocessing
 
 # Features with a smaller share of non-zeros, such as bags of words, are dropped out and projected sparsely.
 _SPARSE_BELOW = 0.15

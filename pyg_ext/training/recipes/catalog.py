@@ -3,12 +3,12 @@
 from dataclasses import astuple
 from operator import ne
 
-from pyg_ext.training import citation_recipes, ogb_recipes
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes import citation, ogb
+from pyg_ext.training.recipes.recipe import Recipe
 
 # Both by data set, model and the recipe's name.
-RECIPES = {**citation_recipes.RECIPES, **ogb_recipes.RECIPES}
-PUBLISHED = {**citation_recipes.PUBLISHED, **ogb_recipes.PUBLISHED}
+RECIPES = {**citation.RECIPES, **ogb.RECIPES}
+PUBLISHED = {**citation.PUBLISHED, **ogb.PUBLISHED}
 
 
 def recipe_for(dataset: str, model: str = "gcn", name: str = "paper") -> Recipe:

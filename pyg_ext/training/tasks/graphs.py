@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.utils import cumsum
 
-from pyg_ext.datasets.ogb import Molecules
-from pyg_ext.datasets.ogb_sets import ATOM_CATEGORIES, BOND_CATEGORIES
+from pyg_ext.datasets.ogb.graphs import Molecules
+from pyg_ext.datasets.ogb.sets import ATOM_CATEGORIES, BOND_CATEGORIES
 from pyg_ext.nn.models.memory import LayerShape
 from pyg_ext.nn.models.molecules import MoleculeGAT, MoleculeGCN
 from pyg_ext.training.budget import message_bytes, require_room_for_rows
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 from pyg_ext.training.task import Scores, Task
 
 # Enough molecules to hide the cost of a call. More only fall out of the processor's cache.

@@ -12,7 +12,7 @@ from torch_geometric.utils import scatter
 
 from pyg_ext.fusion.routing import kernels_for
 from pyg_ext.graph import check_edge_index, derive
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 
 
 class _Caller(threading.local):

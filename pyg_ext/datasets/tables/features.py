@@ -7,9 +7,9 @@ from collections.abc import Container, Iterable
 import numpy as np
 from scipy import sparse
 
-from pyg_ext.datasets.cells import categories, quantities
-from pyg_ext.datasets.leaks import Known, is_split, leak
-from pyg_ext.datasets.table import Column, listed
+from pyg_ext.datasets.tables.cells import categories, quantities
+from pyg_ext.datasets.tables.leaks import Known, is_split, leak
+from pyg_ext.datasets.tables.table import Column, listed
 
 # Text with more different values than this for each filled row is a name or a remark, not a category.
 _NEARLY_UNIQUE = 0.8

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from pyg_ext.datasets.source import MASKS
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 from pyg_ext.training.task import Scores, Task
 
 

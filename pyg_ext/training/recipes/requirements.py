@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from pyg_ext.datasets.ogb_sets import SETS
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.datasets.ogb.sets import SETS
+from pyg_ext.training.recipes.recipe import Recipe
 
 Subject = Literal["nodes", "molecules", "links"]
 

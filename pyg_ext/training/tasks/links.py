@@ -10,7 +10,7 @@ from torch_geometric.data import Data
 
 from pyg_ext.nn.models.links import LinkPredictor
 from pyg_ext.training.budget import message_bytes, require_room_for_rows
-from pyg_ext.training.recipes import Recipe
+from pyg_ext.training.recipes.recipe import Recipe
 from pyg_ext.training.task import Scores, Task, build_network
 
 _PAIRS = [f"{part}_edge_index" for part in ("train_pos", "val_pos", "val_neg", "test_pos", "test_neg")]

@@ -1,0 +1,1 @@
+"""Users' delimited text files, from cells to features, labels and edges."""

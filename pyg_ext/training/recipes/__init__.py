@@ -1,0 +1,1 @@
+"""What to train and how: the `Recipe`, and the named ones."""

@@ -1,0 +1,1 @@
+"""What a run leaves on disk: settings, checkpoints, results and figures."""

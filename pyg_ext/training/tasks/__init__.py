@@ -1,0 +1,1 @@
+"""The kinds of problem that the loop trains, and what they share."""
