@@ -59,6 +59,7 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
         self.node_time = self.edge_time = self.perm = None
         self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
         self.replace, self.disjoint, self.keep_orig_edges = replace, disjoint, False
+        self.generator: torch.Generator | None = None  # of the draws; None is the global one
         self.num_neighbors = num_neighbors
         self._fanouts()
 
@@ -97,7 +98,8 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
         check_nodes(seed, self.num_nodes, "seed")
         walk = _Walk(self.graph.csr(), seed.to("cpu", torch.int64, copy=True), self.disjoint)
         for fanout in self._fanouts():
-            walk.hop(fanout, bool(self.replace), self.edge_weight, int(torch.randint(2**63 - 1, (), device="cpu")))
+            key = torch.randint(2**63 - 1, (), generator=self.generator, device="cpu")
+            walk.hop(fanout, bool(self.replace), self.edge_weight, int(key))
         induced = self.subgraph_type == SubgraphType.induced
         found, expanded, edge = walk.induced_edges() if induced else walk.sampled_edges()
         row, col = (found, expanded) if self.sample_direction == "forward" else (expanded, found)
