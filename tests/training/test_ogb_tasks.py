@@ -16,7 +16,7 @@ from pyg_ext.datasets import load
 from pyg_ext.datasets.ogb.sets import SETS
 from pyg_ext.training import fit, recipe_for
 from pyg_ext.training.runs.folder import RunFolder
-from pyg_ext.training.tasks.graphs import GraphTask, collate
+from pyg_ext.training.tasks.graphs import GraphTask
 from pyg_ext.training.tasks.links import NonEdges
 from tests.ogb_files import graph_tables, write_ogb, write_set
 from tests.support import graphs
@@ -48,13 +48,15 @@ def test_the_molecule_gcn_has_the_size_of_ogbs(tmp_path):
     assert sum(parameter.numel() for parameter in model.parameters()) == embeddings + 5 * layer + head
 
 
-def test_batches_are_pygs(tmp_path):
-    molecules = generated("ogbg-molhiv", tmp_path)
-    for ids in torch.randperm(len(molecules)).split([1, 2, 32, 85]):
-        ours, stock = collate(molecules, ids, CPU), Batch.from_data_list(list(molecules[ids]))
-        assert ours.size == stock.num_graphs
-        for key in ("x", "edge_index", "edge_attr", "batch"):
-            assert torch.equal(getattr(ours, key), stock[key])
+def test_an_epoch_draws_only_its_order(tmp_path):
+    """Stored runs go on with the batches and the dropout that they would have had."""
+    task = GraphTask(generated("ogbg-molhiv", tmp_path), small("ogbg-molhiv"), CPU)
+    model = task.build_model().eval()
+    with torch.random.fork_rng():
+        torch.randperm(len(task.split["train"]))
+        expected = torch.get_rng_state()
+    list(task.losses(model)), task.evaluate(model)
+    assert torch.equal(torch.get_rng_state(), expected)
 
 
 def test_the_loss_covers_the_known_labels_of_the_training_molecules(tmp_path):

@@ -1,15 +1,15 @@
 """Predicting properties of molecules, in batches."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch_geometric.utils import cumsum
+from torch_geometric.data import Batch
 
 from pyg_ext.datasets.ogb.graphs import Molecules
 from pyg_ext.datasets.ogb.sets import ATOM_CATEGORIES, BOND_CATEGORIES
+from pyg_ext.loader import DataLoader
 from pyg_ext.nn.models.memory import LayerShape
 from pyg_ext.nn.models.molecules import MoleculeGAT, MoleculeGCN
 from pyg_ext.training.budget import message_bytes, require_room_for_rows
@@ -18,33 +18,6 @@ from pyg_ext.training.task import Scores, Task
 
 # Enough molecules to hide the cost of a call. More only fall out of the processor's cache.
 _EVALUATION_BATCH = 256
-
-
-class Batch(NamedTuple):
-    """A molecule model's arguments."""
-
-    x: Tensor
-    edge_index: Tensor
-    edge_attr: Tensor
-    batch: Tensor
-    size: int
-
-
-def collate(molecules: Molecules, ids: Tensor, device: torch.device) -> Batch:
-    """What PyG's `DataLoader` makes of the molecules `ids`, gathered from the flat arrays without a Python loop."""
-    flat = molecules._data
-    atoms, batch, first_atoms = _gather(molecules.slices["x"], ids)
-    edges, owners, _ = _gather(molecules.slices["edge_index"], ids)
-    tensors = flat.x[atoms], flat.edge_index[:, edges] + first_atoms[owners], flat.edge_attr[edges], batch
-    return Batch._make([*(tensor.to(device) for tensor in tensors), len(ids)])
-
-
-def _gather(ptr: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows of the segments `ids`, each row's position in `ids`, and where each segment begins among the rows."""
-    starts = ptr[ids]
-    lengths = ptr[ids + 1] - starts
-    owners, firsts = torch.repeat_interleave(lengths), cumsum(lengths)[:-1]
-    return torch.arange(len(owners)) + (starts - firsts)[owners], owners, firsts
 
 
 class GraphTask(Task):
@@ -81,17 +54,25 @@ class GraphTask(Task):
 
     def losses(self, model: nn.Module) -> Iterator[Tensor]:
         train = self.split["train"]
-        for ids in train[torch.randperm(len(train))].split(self.batch_size):
-            batch, y = collate(self.molecules, ids, self.device), self.y[ids].view(-1)
+        for batch in self._batches(train[torch.randperm(len(train))], self.batch_size):
+            y = batch.y.view(-1)
             known = y.isfinite().nonzero().view(-1)
             if len(known) and len(batch.x) > 1:  # Batch norm needs two atoms.
                 y, known = y[known].to(self.device), known.to(self.device)
-                output = model(*batch).view(-1).index_select(0, known)
+                output = self._predict(model, batch).view(-1).index_select(0, known)
                 yield self.loss(output, y.to(output.dtype))
 
     def evaluate(self, model: nn.Module) -> Scores:
         return Scores(self._score(model, self.split["valid"]), self._score(model, self.split["test"]))
 
     def _score(self, model: nn.Module, ids: Tensor) -> float:
-        outputs = [model(*collate(self.molecules, some, self.device)) for some in ids.split(_EVALUATION_BATCH)]
+        outputs = [self._predict(model, batch) for batch in self._batches(ids, _EVALUATION_BATCH)]
         return self.evaluator(self.y[ids], torch.cat(outputs))
+
+    def _batches(self, ids: Tensor, size: int) -> DataLoader:
+        # A loader draws a seed for its workers. From torch's own generator, that would change a stored run's course.
+        return DataLoader(self.molecules, size, sampler=ids.tolist(), generator=torch.Generator())
+
+    def _predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        tensors = batch.x, batch.edge_index, batch.edge_attr, batch.batch
+        return model(*(tensor.to(self.device) for tensor in tensors), batch.num_graphs)
