@@ -1,6 +1,5 @@
 """Batch normalisation, an activation and dropout, in one pass over the rows."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from pyg_ext.kernels.cpu.dropout_hash import Hash, hash_of
 from pyg_ext.kernels.cpu.language.jit import kernel, record
-from pyg_ext.kernels.cpu.language.layout import Layout, tiling
+from pyg_ext.kernels.cpu.language.layout import Layout, any_width
 from pyg_ext.kernels.cpu.language.memory import empty
 from pyg_ext.kernels.cpu.language.rows import prefetch_ahead, share
 from pyg_ext.kernels.cpu.language.threads import count_parts
@@ -51,14 +50,12 @@ class _Step(NamedTuple):
         return where(activated > 0, grad, grad * (activated + 1)) if self.activation == _ELU else grad
 
 
-@functools.lru_cache(maxsize=1024)
-def _columns(dtype: torch.dtype, width: int) -> Layout:
-    """Has the type of a width that ends in a short tile, so one compiled variant serves all widths."""
-    return Layout(tiling(dtype, 1, _LANES + 1, tile_bytes=_LANES * dtype.itemsize).full.kind, (1, width))
+def _columns(x: Tensor) -> Layout:
+    return any_width(x.dtype, x.size(1), _LANES)
 
 
 def _described(x: Tensor, step: Activate) -> tuple[int, Layout, _Step]:
-    tiles, norm = _columns(x.dtype, x.size(1)), step.norm or (None, None, None)
+    tiles, norm = _columns(x), step.norm or (None, None, None)
     mean, scale, shift = map(tiles, norm)
     return count_parts(x.numel()), tiles, _Step(mean, scale, shift, int(step.activation), hash_of(step.dropout))
 
@@ -68,7 +65,7 @@ def _by_block(x: Tensor, count: int) -> Tensor:
 
 
 def moments(x: Tensor) -> Tensor:
-    rows, tiles, parts, blocks = x.size(0), _columns(x.dtype, x.size(1)), count_parts(x.numel()), _by_block(x, 3)
+    rows, tiles, parts, blocks = x.size(0), _columns(x), count_parts(x.numel()), _by_block(x, 3)
     _block_moments(parts, parts, rows, len(blocks), tiles(x), tiles(blocks))
     sums, _, squares = blocks.unbind(1)
     offset = sums.sum(0) / rows

@@ -80,10 +80,15 @@ def tiling(dtype: torch.dtype, heads: int, channels: int, widest: int = 0, tile_
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def any_width(dtype: torch.dtype, width: int, lanes: int) -> Layout:
+    """Rows with the type of a width that ends in a short tile, so one compiled variant serves all widths."""
+    return Layout(Tiles(_NUMBA_TYPES[dtype], Axis.covering(1, 1), Axis(lanes, True, True), False), (1, width))
+
+
 def flat(tensor: Tensor, lanes: int) -> list[Any]:
-    """A tensor as one long row. Its type is the same at any length."""
-    kind = Tiles(_NUMBA_TYPES[tensor.dtype], Axis.covering(1, 1), Axis(lanes, True, True), False)
-    return Layout(kind, (1, tensor.numel()))(tensor)
+    """A tensor as one long row."""
+    return any_width(tensor.dtype, tensor.numel(), lanes)(tensor)
 
 
 POINTERS = {dtype: Layout(types.CPointer(element)) for dtype, element in _NUMBA_TYPES.items()}

@@ -19,6 +19,7 @@ from pyg_ext.kernels.interface import HASH_COLUMN_STEP, HASH_MULTIPLIERS
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 # Fused multiply-add only. Full fast-math would assume that nothing is infinite or NaN.
 _CONTRACT = ("contract",)
+Intrinsic = tuple[object, Callable[..., ir.Value]]  # a signature, and what writes the code
 
 
 class Vector(types.Type):
@@ -173,6 +174,27 @@ def padded(typing: Any, vector: Any, count: Any, fill: Any) -> Any:
         return builder.select(first_lanes(builder, values[1], vector.lanes), *operands)
 
     return vector(vector, types.int64, fill), emit
+
+
+@intrinsic
+def nonzero_lanes(typing: object, vector: Vector) -> Intrinsic:
+    """A bit for each of 64 lanes. NaN is not zero."""
+
+    def emit(context: object, builder: ir.IRBuilder, signature: object, values: Sequence[ir.Value]) -> ir.Value:
+        return builder.bitcast(builder.fcmp_unordered("!=", values[0], filled(vector.llvm, 0.0)), INT64)
+
+    return types.int64(vector), emit
+
+
+@intrinsic
+def count_ones(typing: object, bits: types.Integer) -> Intrinsic:
+    return bits(bits), lambda context, builder, signature, values: builder.ctpop(values[0])
+
+
+@intrinsic
+def lowest_one(typing: object, bits: types.Integer) -> Intrinsic:
+    """Its position, or the number of bits if there is none."""
+    return bits(bits), lambda context, builder, signature, values: builder.cttz(values[0], cgutils.false_bit)
 
 
 @intrinsic
