@@ -144,6 +144,11 @@ def num_entries(sparse: Tensor) -> int:
     return sparse._nnz()
 
 
+def stored_entries(coo: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values as they are. The public methods want them sorted first, with repeats summed."""
+    return coo._indices(), coo._values()
+
+
 def without_memory(kind: type[Tensor], like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A subclass with the sizes and strides of `like`. Native code that asks for its address gets an error."""
     tensor = Tensor._make_wrapper_subclass(

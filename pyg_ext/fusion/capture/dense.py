@@ -25,7 +25,7 @@ def _is_large(x: object) -> bool:
     return isinstance(x, Tensor) and is_ordinary(x) and x.nbytes >= _MIN_BYTES and x.is_cpu and not is_gpu(x.device)
 
 
-def _precedes(*names: str | Function) -> Function:
+def precedes(*names: str | Function) -> Function:
     """Registers a rule for ordinary arguments. Where it returns None, the function's own rule has its turn."""
 
     def add(first: Function) -> None:
@@ -49,7 +49,7 @@ def _precedes(*names: str | Function) -> Function:
     return add
 
 
-@_precedes("add", "sub", "mul", "div", "__rsub__", "relu", "leaky_relu", "elu", "tanh", "sigmoid")
+@precedes("add", "sub", "mul", "div", "__rsub__", "relu", "leaky_relu", "elu", "tanh", "sigmoid")
 def _on_nodes(tape: Tape, function: Function, *args: object, **kwargs: object) -> object:
     for at, x in enumerate(args):
         if isinstance(x, Tensor) and _is_large(x) and x.is_floating_point() and x.is_contiguous() and x.dim() > 1:
@@ -81,7 +81,7 @@ def _addmm(
     return cast(Tensor, RULES[torch.add](tape, torch.add, scaled, input, alpha=beta)) if beta else scaled
 
 
-@_precedes(Tensor.__getitem__)
+@precedes(Tensor.__getitem__)
 def _select(tape: Tape, function: Function, input: Tensor, key: object) -> Tensor | None:
     if not _is_large(input):
         return None
@@ -101,7 +101,7 @@ def _select(tape: Tape, function: Function, input: Tensor, key: object) -> Tenso
     return load_kernels("cpu").compress(input, mask)
 
 
-@_precedes("cat")
+@precedes("cat")
 def _cat(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     first = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else None
     if (
@@ -122,7 +122,7 @@ def _cat(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 0
     return torch.cat(list(tensors), dim, out=load_kernels("cpu").empty_like(first, *shape))
 
 
-@_precedes("zeros_like")
+@precedes("zeros_like")
 def _zeros_like(tape: Tape, function: Function, input: Tensor) -> Tensor | None:
     if not _is_large(input) or not input.is_contiguous():
         return None

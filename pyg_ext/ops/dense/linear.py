@@ -29,10 +29,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         index, values = entries(x)
         edges = Edges(index, x.size(1), x.size(0), source_row=1)
         return sum_messages(edges, weight.t(), values, bias=bias)
-    if (
+    if (  # a compiled call must not depend on its size
         x.is_cpu
         and x.dim() == 2
-        and (torch.compiler.is_compiling() or _is_large(x, weight))  # a compiled call must not depend on its size
+        and (torch.compiler.is_compiling() or is_large_product(x.size(0), weight.numel()))
         and kernel_obstacle(x) is None
         and x.dtype == weight.dtype
         and x.element_size() >= 4
@@ -42,8 +42,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def _is_large(x: Tensor, weight: Tensor) -> bool:
-    return x.size(0) >= _MIN_ROWS and x.size(0) * weight.numel() >= load_kernels("cpu").MIN_MATMUL_WORK
+def is_large_product(num_rows: int, num_weights: int) -> bool:
+    return num_rows >= _MIN_ROWS and num_rows * num_weights >= load_kernels("cpu").MIN_MATMUL_WORK
 
 
 class _Inputs(NamedTuple):
