@@ -30,6 +30,7 @@ class Operation(ABC, Generic[Inputs]):
     """
 
     inputs: ClassVar[type]  # the named tuple
+    has_differentiable_backward: ClassVar[bool] = False  # whether `backward` is made of calls of `run`
 
     def __init_subclass__(cls) -> None:
         OPERATIONS[cls.__name__] = cls
@@ -69,14 +70,17 @@ class Operation(ABC, Generic[Inputs]):
             return self.narrowed(self.reference(edges, self.for_reference(inputs)), dtype)
 
         tensors = _widened(inputs) if main.is_cpu else inputs
-        trains = torch.is_grad_enabled()
-        flags = [trains and x is not None and x.requires_grad for x in tensors]
         if kernels is None:
+            flags = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
             return self.narrowed(run_compiled(self, structure, flags, tensors), dtype)
-        tensors, graph = materialized(tensors), cast(Graph, structure and structure.graph(kernels))
-        if any(flags):
-            return self.narrowed(cast(Outputs, internals.apply(_Fused, self, kernels, graph, *tensors)), dtype)
-        return self.narrowed(self.forward(kernels, graph, (), self.inputs(*tensors))[0], dtype)
+        graph = cast(Graph, structure and structure.graph(kernels))
+        return self.narrowed(self.run(kernels, graph, materialized(tensors)), dtype)
+
+    def run(self, kernels: Kernels, graph: Graph, tensors: Tensors) -> Outputs:
+        """The kernels, with a place in autograd, for tensors that are fit for them."""
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+            return cast(Outputs, internals.apply(_Fused, self, kernels, graph, *tensors))
+        return self.forward(kernels, graph, (), self.inputs(*tensors))[0]
 
     def for_reference(self, inputs: Inputs) -> Inputs:
         return self.inputs(*_widened(inputs))
@@ -112,9 +116,9 @@ def materialized(tensors: Tensors) -> Tensors:
     return [x if x is None or internals.holds_its_values(x) else x.clone() for x in tensors]
 
 
-def suits_kernels(tensors: Tensors) -> bool:
-    """Whether a kernel can serve a backward pass that reads `tensors`. It can be neither differentiated nor batched."""
-    if torch.is_grad_enabled() or internals.is_transformed():
+def suits_kernels(tensors: Tensors, is_differentiable: bool = False) -> bool:
+    """Whether kernels can serve a backward pass that reads `tensors`. None is batched, and few are differentiable."""
+    if (torch.is_grad_enabled() and not is_differentiable) or internals.is_transformed():
         return False
     return all(x is None or internals.has_memory(x) for x in tensors)
 
@@ -159,7 +163,7 @@ class _Fused(torch.autograd.Function):
         if not given:
             return (None,) * (3 + count)
         grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in arriving]
-        if not suits_kernels((*grads, *kept)):
+        if not suits_kernels((*grads, *kept), operation.has_differentiable_backward):
             inputs = [
                 torch.zeros(kind[0], dtype=kind[1], device=given[0].device, requires_grad=name in needed)
                 if kind and x is None
