@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import cast
@@ -224,3 +224,8 @@ def message_hook_of(layer: torch.nn.Module) -> str | None:
         if state[hooks]:
             return f"register{hooks[:-1]}"
     return None
+
+
+def attributes_of(store: MutableMapping[str, object]) -> dict[str, object]:
+    """The dict behind a PyG storage. Writing through the storage takes a microsecond an attribute."""
+    return store._mapping  # type: ignore[attr-defined]
