@@ -1,5 +1,7 @@
 """What all layers share: the choice between the fused route and message passing."""
 
+import functools
+import weakref
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -14,6 +16,11 @@ from pyg_ext.internals import is_watched
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
 _DRIVERS = ("propagate", "edge_updater")  # PyG replaces these on each class with generated code
+NOT_CALLED = "it has not been called"
+_SMALL = "it was given no graph that is large enough to gain"
+# For the report, by a layer's `id`: a weak reference that removes the entry, and what kept its latest call from the
+# kernels. An attribute would end up in copies and pickles.
+_latest: dict[int, tuple[object, str | None]] = {}
 
 
 class Layer(MessagePassing):
@@ -44,14 +51,31 @@ class Layer(MessagePassing):
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError("pyg_ext's layers don't support torch.jit.script; use torch.compile or torch.export")
 
-    def _fuses(self, x: Tensor, obstacle: str | None = None) -> bool:
-        """Whether this call on `x` takes the fused route. `obstacle` is what the caller knows against it."""
-        if current_route() == "messages":
+    def _fuses(self, x: Tensor, obstacle: str | None = None, is_small: bool = False) -> bool:
+        """Whether this call on `x` takes the fused route. `obstacle` is what the caller knows against it.
+
+        If the call `is_small`, that route runs in plain torch.
+        """
+        if (route := current_route()) == "messages":
+            self._note_obstacle("backend('messages') is in force")
             return False
         obstacle = obstacle or self._need_for_messages() or reason_for_stock(x)
         if obstacle is not None and (torch.compiler.is_compiling() or not is_capturing()):  # a capture fuses messages
             raise_if_forced(obstacle)
+        if obstacle is None and route == "reference":
+            self._note_obstacle("backend('reference') is in force")
+        elif obstacle is None and internals.is_transformed():
+            self._note_obstacle("torch.func transforms and forward-mode derivatives need plain torch")
+        else:
+            self._note_obstacle(obstacle or (_SMALL if is_small else None))
         return obstacle is None
+
+    def _note_obstacle(self, obstacle: str | None) -> None:
+        if torch.compiler.is_compiling():
+            return
+        known = _latest.get(key := id(self))
+        if known is None or known[1] != obstacle:
+            _latest[key] = weakref.ref(self, functools.partial(_latest.pop, key)), obstacle
 
     def _need_for_messages(self) -> str | None:
         state, cls, aggregation = self.__dict__, type(self), internals.aggregation_of(self)
@@ -80,6 +104,11 @@ class Layer(MessagePassing):
 
     def _averages(self) -> bool:
         return type(internals.aggregation_of(self)) is MeanAggregation
+
+
+def latest_obstacle(layer: Layer) -> str | None:
+    """Why the layer's latest call outside `torch.compile` ran without its kernels, if it did."""
+    return _latest.get(id(layer), (None, NOT_CALLED))[1]
 
 
 class _NamesakeInspector(Inspector):

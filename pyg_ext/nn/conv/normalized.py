@@ -58,7 +58,7 @@ class NormalizedLayer(WeightedSumLayer):
             target_scale = degree_power(edges, -0.5 if norm == "sym" else -1, like, weight)
             source_scale = target_scale if norm == "sym" else None
 
-        fuses = self._fuses(x, self._obstacle_to_summing(x, adjacency))
+        fuses = self._fuses(x, self._obstacle_to_summing(x, adjacency), edges.is_small)
         matrix = movable_weight(lin, x) if fuses and dtype == x.dtype and x.layout == torch.strided else None
         widens = matrix is not None and matrix.size(1) < matrix.size(0) and lin.bias is None
         # Summing first lets the gradient of a node without edges reach the weight, and that gradient may be NaN.

@@ -56,8 +56,8 @@ class RootWeightLayer(WeightedSumLayer):
         obstacle = self._obstacle_to_summing(source, adjacency)
         if sign and (adjacency.is_matrix or not source.is_cpu):
             obstacle = "only a CPU has kernels for maxima and minima, over an 'edge_index'"
-        fuses = self._fuses(source, obstacle)
         edges.choose_route(source, None if sign else False)
+        fuses = self._fuses(source, obstacle, edges.is_small)
         moves = fuses and not (sign or edges.is_small or isinstance(root, Tensor)) and dtype == source.dtype
         if moves and (matrix := movable_weight(lin, source)) is not None:
             # Projected first, all of `source` is kept for the weight's gradient, even rows that no edge reads and that
