@@ -51,8 +51,9 @@ def is_dynamo_watching() -> bool:
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
-def watch_dynamo(listener: Callable[[bool, FrameType], None]) -> None:
-    """A compiled function switches dynamo on as it starts, and back as it ends. `listener` is told from which frame."""
+def watch_dynamo(listener: Callable[[bool, FrameType], None]) -> Callable[[], None]:
+    """A compiled function switches dynamo on as it starts, and back as it ends. `listener` is told from which frame,
+    until the result is called."""
     from torch._dynamo import eval_frame
 
     switch = eval_frame._maybe_set_eval_frame
@@ -62,6 +63,7 @@ def watch_dynamo(listener: Callable[[bool, FrameType], None]) -> None:
         return switch(callback)  # type: ignore[arg-type]
 
     eval_frame._maybe_set_eval_frame = told  # type: ignore[assignment]
+    return lambda: setattr(eval_frame, "_maybe_set_eval_frame", switch)
 
 
 def has_dispatch_mode() -> bool:

@@ -40,6 +40,7 @@ class _Active(threading.local):
 
 
 _active = _Active()
+_guards: list[Callable[[], None]] = []  # each undoes one
 
 
 class _Mode(TorchFunctionMode):
@@ -125,7 +126,8 @@ def capture(project: Linear, work: Callable[[Tape], Result]) -> Result:
 
     `project` stands in for `torch.nn.functional.linear`.
     """
-    _guard_native_calls()
+    if not _guards:
+        _guard_native_calls()
     outer, tape, depth = _active.tape, Tape(project), internals.count_modes()
     had_gradients, compiled_call = torch.is_grad_enabled(), _active.compiled_call
     try:
@@ -170,7 +172,12 @@ class _Pause:
             internals.push_mode(self.mode)
 
 
-@functools.cache
+def unguard_native_calls() -> None:
+    """Gives torch its own entry points back, until the next capture."""
+    while _guards:
+        _guards.pop()()
+
+
 def _guard_native_calls() -> None:
     """Autograd functions, TorchScript and compiled code get their arguments unseen by any mode, and may edit them."""
     base = internals.FunctionBase
@@ -187,9 +194,11 @@ def _guard_native_calls() -> None:
 
         return call
 
-    internals.watch_dynamo(_around_compiled_call)
+    _guards.append(internals.watch_dynamo(_around_compiled_call))
+    _guards.append(functools.partial(delattr, base, "apply"))
     base.apply = classmethod(apply)  # type: ignore[attr-defined]
     for kind in internals.SCRIPTS:
+        _guards.append(functools.partial(setattr, kind, "__call__", vars(kind)["__call__"]))
         kind.__call__ = guarded(kind.__call__)  # type: ignore[method-assign, assignment]
 
 
