@@ -59,11 +59,11 @@ class _Row(NamedTuple):
 class Schedule:
     def __init__(self, variant: Variant, builder: ir.IRBuilder, frame: ir.Value) -> None:
         self.variant, self.builder = variant, builder
-        fields = _fields(builder, frame)
-        header, self.walk = _take(fields, 4), Walk(*_take(fields, len(Walk._fields)))
-        tensors, self.columns = _take(fields, len(variant.far)), _take(fields, variant.num_columns)
-        self.results, self.lengths = (_take(fields, len(variant.outputs)) for _ in range(2))
-        numbers = [builder.bitcast(bits, ir.DoubleType()) for bits in _take(fields, variant.num_numbers)]
+        fields = fields_of(builder, frame)
+        header, self.walk = take(fields, 4), Walk(*take(fields, len(Walk._fields)))
+        tensors, self.columns = take(fields, len(variant.far)), take(fields, variant.num_columns)
+        self.results, self.lengths = (take(fields, len(variant.outputs)) for _ in range(2))
+        numbers = [builder.bitcast(bits, ir.DoubleType()) for bits in take(fields, variant.num_numbers)]
         self.emitter = Emitter(builder, variant.steps, variant.tile, self.walk[-2:], tensors, variant.far, numbers)
 
         # Outputs that take the same loops over tiles share one sweep of a row's edges. An epilogue needs them all.
@@ -99,18 +99,20 @@ class Schedule:
         bounds = [cgutils.alloca_once_value(builder, bound) for bound in (*even, INT64(0), walk.num_entries)]
         with builder.if_then(cgutils.is_not_null(builder, walk.bounds)):
             for offset, bound in enumerate(bounds):
-                builder.store(self._read(walk.bounds, builder.add(builder.mul(part, INT64(4)), INT64(offset))), bound)
+                builder.store(
+                    read(self.builder, walk.bounds, builder.add(builder.mul(part, INT64(4)), INT64(offset))), bound
+                )
         return [builder.load(bound) for bound in bounds]
 
     def _row(self, part: ir.Value, number: ir.Value, first: ir.Value, stop: ir.Value) -> _Row:
         builder, ends = self.builder, (number, self.builder.add(number, INT64(1)))
         if self.variant.edge_bits is not None:
-            start, end = (self._read(self.walk.ptr, at) for at in ends)
+            start, end = (read(self.builder, self.walk.ptr, at) for at in ends)
         else:
             start, end = (builder.mul(at, INT64(BLOCK)) for at in ends)
         is_later = builder.icmp_signed("<", start, first)
         slot = builder.select(is_later, builder.add(self.walk.num_rows, part), number)
-        return _Row(part, number, builder.select(is_later, first, start), self._least(end, stop), slot)
+        return _Row(part, number, builder.select(is_later, first, start), least(self.builder, end, stop), slot)
 
     def _sweep(self, row: _Row, axes: Axes, numbers: Sequence[int]) -> None:
         builder, emitter, steps = self.builder, self.emitter, self.variant.steps
@@ -162,13 +164,13 @@ class Schedule:
         upcoming = {}
         if any(self.variant.far):
             last = self.builder.sub(self.walk.num_entries, INT64(1))
-            upcoming = self._places(self._least(self.builder.add(entry, INT64(PREFETCH_DISTANCE)), last))
+            upcoming = self._places(least(self.builder, self.builder.add(entry, INT64(PREFETCH_DISTANCE)), last))
         return tile._replace(rows={**tile.rows, **self._places(entry)}, upcoming=upcoming, known=dict(tile.known))
 
     def _places(self, entry: ir.Value) -> dict[int, ir.Value]:
         bits = self.variant.edge_bits
-        places = {number: self._read(column, entry, INT32) for number, column in enumerate(self.columns)}
-        return {Place.EDGE: self._read(self.walk.edge, entry, ir.IntType(bits)) if bits else entry, **places}
+        places = {number: read(self.builder, column, entry, INT32) for number, column in enumerate(self.columns)}
+        return {Place.EDGE: read(self.builder, self.walk.edge, entry, ir.IntType(bits)) if bits else entry, **places}
 
     def _write_edge(self, number: int, value: Lanes, row: _Row, edge: Position) -> None:
         builder, (step, place, reducer, _) = self.builder, self.variant.outputs[number]
@@ -193,18 +195,19 @@ class Schedule:
         access = self.emitter.access(self.results[number], axes, row, at)
         access.store(self.builder.fadd(access.load(), value.value) if adds else value.value)
 
-    def _read(self, address: ir.Value, at: ir.Value, kind: ir.IntType = INT64) -> ir.Value:
-        builder = self.builder
-        return builder.sext(builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [at])), INT64)
 
-    def _least(self, first: ir.Value, second: ir.Value) -> ir.Value:
-        return self.builder.select(self.builder.icmp_signed("<", first, second), first, second)
+def read(builder: ir.IRBuilder, address: ir.Value, at: ir.Value, kind: ir.IntType = INT64) -> ir.Value:
+    return builder.sext(builder.load(builder.gep(builder.inttoptr(address, kind.as_pointer()), [at])), INT64)
 
 
-def _fields(builder: ir.IRBuilder, frame: ir.Value) -> Iterator[ir.Value]:
+def least(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    return builder.select(builder.icmp_signed("<", first, second), first, second)
+
+
+def fields_of(builder: ir.IRBuilder, frame: ir.Value) -> Iterator[ir.Value]:
     first = builder.bitcast(frame, INT64.as_pointer())
     return (builder.load(builder.gep(first, [INT64(number)]), align=1) for number in itertools.count())
 
 
-def _take(fields: Iterator[ir.Value], count: int) -> list[ir.Value]:
+def take(fields: Iterator[ir.Value], count: int) -> list[ir.Value]:
     return list(itertools.islice(fields, count))

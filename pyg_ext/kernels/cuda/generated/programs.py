@@ -4,16 +4,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+import torch
 import triton
 from torch import Tensor
 
 from pyg_ext.graph import Csr
 from pyg_ext.kernels.cuda.aggregation import partial_sums
+from pyg_ext.kernels.cuda.csr import group
 from pyg_ext.kernels.cuda.generated.schedules import Variant, kernel_of
 from pyg_ext.kernels.cuda.language.launch import ceil_div, launch
 from pyg_ext.kernels.cuda.language.pieces import Plan, plan_of
 from pyg_ext.kernels.cuda.language.tiles import Tiling, Tuning, over_grid
-from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program, Step
+from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Output, Place, Program, Step
 
 BODY = Tuning(warps=2, chunks=1, steps=2, row_bytes=1024)
 _MAX_SHARES = 4096  # of a sum over all edges, to which each program adds a tile of partial sums
@@ -37,6 +39,15 @@ def empty_like(like: Tensor, *shape: int) -> Tensor:
 
 def finishes(program: Program, rows: Csr) -> bool:
     return False
+
+
+def accumulate(out: Tensor, ids: Tensor, terms: Tensor, reducer: str) -> None:
+    """Blocks are few and large here, so each is sorted, which keeps the order of a sum fixed."""
+    rows, (start, combine, _) = group(ids, out.size(0)), REDUCERS[reducer]
+    reduced = torch.empty_like(out)
+    operands = Operands([terms], (), rows, (), ids.size(0), ())
+    _run_into([reduced], _merging(reducer, out.size(1), start), operands, plan_of(rows))
+    getattr(torch, combine)(out, reduced, out=out)
 
 
 def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
@@ -76,8 +87,9 @@ def _run_into(results: Sequence[Tensor], program: Program, operands: Operands, p
 
 
 @functools.lru_cache(maxsize=256)
-def _merging(reducer: str | None, width: int) -> Program:
-    return Program((Step("load", Axes.BOTH),), (Output(0, Place.ROW, reducer),), 1, width)
+def _merging(reducer: str | None, width: int, empty: float = 0.0) -> Program:
+    steps = Step("load", Axes.BOTH), Step("constant", Axes.BOTH, constant=empty)
+    return Program(steps, (Output(0, Place.ROW, reducer, 1 if empty else None),), 1, width)
 
 
 def _sweeps(
