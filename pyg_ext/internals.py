@@ -88,6 +88,13 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def unwanted_gradients(ctx: torch.autograd.function.FunctionCtx) -> tuple[int, ...]:
+    """The positions of the tensors whose gradients this pass of `torch.autograd.grad` would throw away."""
+    nodes = [node for node, _ in ctx.next_functions]  # type: ignore[attr-defined]
+    asked = [(at, node) for at, node in enumerate(nodes) if node is not None and not hasattr(node, "variable")]
+    return tuple([at for at, node in asked if not torch._C._will_engine_execute_node(node)])  # it refuses a leaf
+
+
 def saved_tensors_hooks() -> Hooks | None:
     """The innermost hooks. Checkpointing is made of them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -9,6 +9,7 @@ from numba import types
 from numba.core.registry import cpu_target
 from torch import Tensor
 
+from pyg_ext.internals import address_of
 from pyg_ext.kernels.cpu.language.memory import contiguous
 from pyg_ext.kernels.cpu.language.tiles import Axis, Tiles
 
@@ -42,7 +43,7 @@ class Layout:
 
     def address(self, tensor: Tensor) -> int:
         """Where the kernel reads or writes. Numba checks nothing, so this is the last chance to."""
-        address = tensor.data_ptr()
+        address = address_of(tensor)  # kernels write only to tensors of our own, which share no memory
         if (tensor.dtype is not self.dtype and not self.moves_bytes) or not tensor.is_cpu:
             raise RuntimeError(f"A CPU kernel for {self.dtype} was given {tensor.dtype} on {tensor.device}")
         if not address and tensor.numel():
