@@ -18,7 +18,7 @@ from torch import Tensor
 from pyg_ext.cli.errors import reporting
 from pyg_ext.datasets import Size, synthetic_source
 from pyg_ext.training import Trainer, recipe_for
-from pyg_ext.training.budget import data_bytes, full_batch_bytes
+from pyg_ext.training.budget import full_batch_bytes
 from pyg_ext.training.data import prepare
 from pyg_ext.training.runs.files import require_writable, write_json
 from pyg_ext.training.runs.folder import environment
@@ -68,7 +68,7 @@ def main() -> None:
     torch.manual_seed(0)
     size = Size(round(NODES * options.scale), 2 * round(EDGES * options.scale / 2), FEATURES, CLASSES)
     recipe = replace(recipe_for("synthetic", options.model), epochs=options.steps + 1, eval_every=options.steps + 1)
-    estimate = data_bytes(size) + full_batch_bytes(recipe, size, CPU)
+    estimate = size.data_bytes + full_batch_bytes(recipe, size, CPU)
     process = peak_resident_bytes()
     data = prepare(synthetic_source(size), recipe, CPU)
     generating = peak_resident_bytes()

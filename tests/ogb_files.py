@@ -59,6 +59,49 @@ def write_nodes(root, name):
     return write_set(root, name, tables, _split(len(y)))
 
 
+def write_binary(root, name):
+    """As ogb's `DatasetSaver` does. Half of the nodes have no label."""
+    data, edges = _graph()
+    y, (labelled, _) = np.full((200, 1), np.nan, np.float32), np.split(np.random.default_rng(1).permutation(200), 2)
+    y[labelled, 0] = data.y[labelled]
+    folder = write_set(root, name, {}, [labelled[ids] for ids in _split(len(labelled))])
+    (folder / "raw").mkdir()
+    counts = {"num_nodes_list": [200], "num_edges_list": [len(edges)], "node_year": np.full((200, 1), 2000)}
+    np.savez_compressed(folder / "raw/data.npz", edge_index=edges.T.copy(), node_feat=data.x.numpy(), **counts)
+    np.savez_compressed(folder / "raw/node-label.npz", node_label=y)
+    return folder
+
+
+def write_typed(root, name):
+    """mag's types and relations. A paper's authors and topics follow its class."""
+    (data, cites), random = _graph(), np.random.default_rng(0)
+    y, papers = data.y.numpy(), np.arange(200).repeat(2)
+    counts = {"author": 50, "field_of_study": 14, "institution": 5, "paper": 200}
+    relations = {
+        ("author", "affiliated_with", "institution"): np.c_[range(50), np.arange(50) % 5],
+        ("author", "writes", "paper"): np.c_[y[papers] + 7 * random.integers(7, size=400), papers],
+        ("paper", "cites", "paper"): np.r_[cites, [[3, 3]]],
+        ("paper", "has_topic", "field_of_study"): np.c_[papers, y[papers] + 7 * random.integers(2, size=400)],
+    }
+    only_papers = [[*counts], [kind == "paper" for kind in counts]]
+    tables = {
+        "num-node-dict": [[*counts], [*counts.values()]],
+        "triplet-type-list": [*relations],
+        "nodetype-has-label": only_papers,
+        "node-feat/paper/node-feat": data.x.numpy(),
+        "node-feat/paper/node_year": 2000 + y,
+        "node-label/paper/node-label": y,
+    }
+    for number, (relation, edges) in enumerate(relations.items()):
+        files = {"edge": edges, "num-edge-list": [len(edges)], "edge_reltype": [number] * len(edges)}
+        tables |= {f"relations/{'___'.join(relation)}/{file}": rows for file, rows in files.items()}
+    folder = write_set(root, name, tables)
+    write_table(folder / "split/time/nodetype-has-split.csv.gz", only_papers)
+    for part, ids in zip(PARTS, _split(200), strict=True):
+        write_table(folder / f"split/time/paper/{part}.csv.gz", ids)
+    return folder
+
+
 def write_molecules(root, name, count=120):
     """Chains of 1 to 8 atoms. The labels follow a molecule's element, and a tenth of them are missing."""
     random, facts = np.random.default_rng(0), SETS[name]
@@ -94,7 +137,8 @@ def write_links(root, name="ogbl-ddi"):
 
 
 def write_ogb(root, name):
-    return {"ogbn": write_nodes, "ogbg": write_molecules, "ogbl": write_links}[name[:4]](root, name)
+    nodes = {"csv": write_nodes, "binary": write_binary, "typed": write_typed}[SETS[name].layout]
+    return {"ogbn": nodes, "ogbg": write_molecules, "ogbl": write_links}[name[:4]](root, name)
 
 
 def write_archive(site, name, address):

@@ -14,6 +14,7 @@ from pyg_ext.cli.data_flags import FILE_FLAGS, SIZE_FLAGS, file_arguments, synth
 from pyg_ext.cli.flags import Device, Json, given, spelled, with_flags
 from pyg_ext.cli.recipe_flags import RECIPE_FLAGS, apply_flags, require_few_repeats
 from pyg_ext.cli.startup import import_libraries
+from pyg_ext.datasets.catalog import respelled
 from pyg_ext.training.recipes.catalog import RECIPES, recipe_for
 from pyg_ext.training.recipes.recipe import ATTENTION_FIELDS, ModelName, Recipe
 from pyg_ext.training.recipes.requirements import require_applicable, subject_of
@@ -40,7 +41,7 @@ def train(
     **flags: Any,
 ) -> None:
     """Train on a published data set such as cora or ogbn-arxiv, on a generated graph, or on your own CSV files."""
-    dataset = dataset and dataset.lower()
+    dataset = dataset and respelled(dataset)
     files, sizes = file_arguments(flags, dataset), synthetic_sizes(flags, dataset)
     settings = _settings(dataset, model, recipe, flags)
     if resume and out is None:

@@ -8,7 +8,7 @@ from pyg_ext.datasets.files import DatasetError
 from pyg_ext.datasets.ogb.sets import NODE_SETS, SETS
 
 if TYPE_CHECKING:
-    from torch_geometric.data import Data
+    from torch_geometric.data import Data, HeteroData
 
     from pyg_ext.datasets.ogb.graphs import Molecules
     from pyg_ext.datasets.source import Source
@@ -17,14 +17,19 @@ _PLANETOID_FOLDERS = {"cora": "Cora", "citeseer": "CiteSeer", "pubmed": "PubMed"
 NAMES = (*_PLANETOID_FOLDERS, *SETS)
 
 
+def respelled(name: str) -> str:
+    """As in `NAMES`, or else in lower case."""
+    return next((known for known in NAMES if known.lower() == name.lower()), name.lower())
+
+
 def canonical_name(name: str) -> str:
     """The spelling in `NAMES` of a data set's name, given in any case."""
-    if name.lower() not in NAMES:
+    if respelled(name) not in NAMES:
         raise DatasetError(f"Unknown data set {name!r}: choose from {', '.join(NAMES)}")
-    return name.lower()
+    return respelled(name)
 
 
-def load(name: str, root: str | os.PathLike[str] | None = None) -> "Data | Molecules":
+def load(name: str, root: str | os.PathLike[str] | None = None) -> "Data | HeteroData | Molecules":
     """Read a data set, downloading it from its publisher if it is missing.
 
     Args:
@@ -34,6 +39,7 @@ def load(name: str, root: str | os.PathLike[str] | None = None) -> "Data | Molec
 
     Returns:
         A `Data` with `x`, `edge_index`, `y`, `train_mask`, `val_mask` and `test_mask` for a node set;
+        a `HeteroData` whose papers have those labels and masks for `ogbn-mag`;
         `Molecules` for `ogbg-mol*`; and for `ogbl-ddi` a `Data` with `edge_index`, `train_pos_edge_index`, and
         `val_` and `test_` `pos_edge_index` and `neg_edge_index`. OGB's sets have an `evaluator`.
 
@@ -41,20 +47,21 @@ def load(name: str, root: str | os.PathLike[str] | None = None) -> "Data | Molec
         DatasetError: The name is unknown, the download failed, or a file is not what it should be.
     """
     from pyg_ext.datasets import planetoid
-    from pyg_ext.datasets.ogb import graphs, nodes
+    from pyg_ext.datasets.ogb import binary, graphs, nodes, typed
 
     if (name := canonical_name(name)) in _PLANETOID_FOLDERS:
         return planetoid.load(_PLANETOID_FOLDERS[name], _root(root))
-    return (nodes if name in NODE_SETS else graphs).load(name, _root(root))
+    readers = {"csv": nodes if name in NODE_SETS else graphs, "binary": binary, "typed": typed}
+    return readers[SETS[name].layout].load(name, _root(root))
 
 
 def open_source(name: str, root: str | os.PathLike[str] | None = None) -> "Source":
     """One of OGB's node sets, found or downloaded as by `load`, but not yet read."""
-    from pyg_ext.datasets.ogb import nodes
+    from pyg_ext.datasets.ogb import binary, nodes
 
     if (name := canonical_name(name)) not in NODE_SETS:
         raise DatasetError(f"{name} can only be loaded whole: choose from {', '.join(NODE_SETS)}")
-    return nodes.open_source(name, _root(root))
+    return (binary if SETS[name].layout == "binary" else nodes).open_source(name, _root(root))
 
 
 def _root(root: str | os.PathLike[str] | None) -> Path:

@@ -29,7 +29,7 @@ def locate(root: Path, folder: str, names: Sequence[str], url: str, check: Calla
         return [home / name for name in names]
 
     try:
-        destination = home if _make_writable(home) else cache_folder() / "datasets" / folder
+        destination = home if make_writable(home) else cache_folder() / "datasets" / folder
         for name in missing:
             create_once(destination / name, partial(_download, url, destination, check))
     except (OSError, HTTPException, DatasetError) as error:
@@ -40,7 +40,7 @@ def locate(root: Path, folder: str, names: Sequence[str], url: str, check: Calla
     return [(destination if name in missing else home) / name for name in names]
 
 
-def _make_writable(folder: Path) -> bool:
+def make_writable(folder: Path) -> bool:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

@@ -25,6 +25,11 @@ class Size(NamedTuple):
     features: int
     outputs: int
 
+    @property
+    def data_bytes(self) -> int:
+        """In memory: `x`, `edge_index`, and the labels with their splits."""
+        return self.nodes * (4 * self.features + 27) + 16 * self.edges
+
 
 @dataclass(frozen=True)
 class Source:

@@ -12,7 +12,7 @@ from pyg_ext.datasets.source import Size
 from pyg_ext.nn.models.memory import LayerShape, available_bytes, message_floats_per_edge, missing_kernels
 from pyg_ext.training.recipes.recipe import DEFAULT_BATCH_SIZE, Recipe
 from pyg_ext.training.task import build_network
-from pyg_ext.training.tasks.blocks import Block
+from pyg_ext.training.tasks.sampled.blocks import Block
 
 _KERNELS_AND_BUFFERS = 270_000_000  # What Numba, the matrix library and malloc add to a process that trains.
 _FLOAT = 4
@@ -24,11 +24,6 @@ class Loaded(NamedTuple):
 
     entries: int | None  # of `x`, if it is sparse
     structure_is_cached: bool
-
-
-def data_bytes(size: Size) -> int:
-    """`x`, `edge_index`, and the labels with their splits."""
-    return size.nodes * (_FLOAT * size.features + 27) + 16 * size.edges
 
 
 def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device, loaded: Loaded | None = None) -> int:
@@ -53,7 +48,7 @@ def full_batch_bytes(recipe: Recipe, size: Size, device: torch.device, loaded: L
 
 def require_room_for_graph(recipe: Recipe, size: Size, device: torch.device, loaded: Loaded | None = None) -> None:
     """Raise `MemoryError` if full-batch training can't fit."""
-    data, left = 0 if loaded else data_bytes(size), available_bytes(device)
+    data, left = 0 if loaded else size.data_bytes, available_bytes(device)
     if (needed := data + full_batch_bytes(recipe, size, device, loaded)) > left:
         remedy = _sample_instead(recipe)
         heads = recipe.heads if recipe.model == "gat" else 1

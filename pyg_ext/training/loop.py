@@ -37,7 +37,7 @@ class Fit:
 
     @cached_property
     def logits(self) -> torch.Tensor:
-        """The model's output for every node of a node task."""
+        """The model's output for every node of a node task; in a typed graph, for those of the labelled type."""
         if not isinstance(self.task, NodeClassification):
             raise TypeError("Only node tasks have logits for the whole data: call the model on a batch")
         with torch.no_grad():
@@ -58,7 +58,8 @@ def fit(
     Args:
         data: Anything that `datasets.load` or `datasets.map_graph` returns, or a PyG `Data` with `x` (dense or
             sparse), `edge_index`, labels `y`, and the disjoint `train_mask`, `val_mask` and `test_mask`. GCN uses
-            its `edge_weight`. It may also be a `Task` that was made for this recipe and device.
+            its `edge_weight`. In a `HeteroData`, one type of node has the labels and masks. It may also be a `Task`
+            that was made for this recipe and device.
         recipe: The model and how to train it.
         seed: Fixes the initial weights, the batches and the dropout. torch's generators are left as they were.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`.

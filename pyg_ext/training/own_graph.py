@@ -20,7 +20,7 @@ from pyg_ext.training.runs.checkpoints import Checkpoints, load_tensors, save_te
 from pyg_ext.training.runs.files import naming_failures, reading, require_new_file
 from pyg_ext.training.runs.folder import OWN_GRAPH, RunFolder
 from pyg_ext.training.tasks.nodes import NodeTask
-from pyg_ext.training.tasks.sampled import SampledTask
+from pyg_ext.training.tasks.sampled.nodes import SampledTask
 
 _GRAPH_FILE = "graph.pt"
 _REVISION = "revision of the rules for tables"

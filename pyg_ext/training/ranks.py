@@ -1,19 +1,23 @@
 """The processes that torchrun starts for one job. Outside `joined`, this process is the only one."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from itertools import islice
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO, Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from pyg_ext.training.recipes.recipe import Recipe
 
 Result = TypeVar("Result")
 
-# The other ranks wait while one converts a set or evaluates. gloo notices a rank's death at once all the same.
+# The other ranks wait while one converts a set. gloo notices a rank's death at once all the same.
 _LONGEST_WAIT = timedelta(days=1)
 _messages: Any = None  # The group for everything but gradients.
 
@@ -57,6 +61,11 @@ def rank() -> int:
     return 0 if _messages is None else dist.get_rank()
 
 
+def local_rank() -> int:
+    """Among the ranks of this machine, which torchrun numbers in a row."""
+    return 0 if _messages is None else int(os.environ["LOCAL_RANK"])
+
+
 def count() -> int:
     return 1 if _messages is None else dist.get_world_size()
 
@@ -79,6 +88,34 @@ def from_first(work: Callable[[], Result]) -> Result:
     if not first:
         raise SystemExit(1)
     return first[0]
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    """Give each tensor the values that it has on rank 0."""
+    if count() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+
+
+def interleaved(mine: Iterator[Result]) -> Iterator[Result]:
+    """On every rank: the first item of each rank, then the second of each, until none has any left."""
+    while items := [item for some in _gather(list(islice(mine, 1))) for item in some]:
+        yield from items
+
+
+@contextmanager
+def machine_file(folder: Path) -> Iterator[IO[bytes]]:
+    """One nameless file, open in all the ranks of a machine. It goes with the last of them, however they end."""
+    with nullcontext() if local_rank() else NamedTemporaryFile(dir=folder) as named:
+        path = _gather(named and named.name)[rank() - local_rank()]
+        file = open(str(path), "r+b")  # noqa: SIM115 (it outlives its name)
+        barrier()
+    with file:
+        yield file
+
+
+def barrier() -> None:
+    dist.barrier(_messages)
 
 
 def mean(value: float) -> float:

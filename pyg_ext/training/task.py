@@ -27,6 +27,7 @@ class Task(ABC):
 
     metric: str
     lower_is_better: bool = False
+    shares_evaluation: bool = False  # Whether every rank calls `evaluate`, and not just the first.
 
     @abstractmethod
     def build_model(self) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from pyg_ext.training import ranks
 from pyg_ext.training.devices import clock, resolve_device
 from pyg_ext.training.recipes.recipe import Recipe
+from pyg_ext.training.task import Scores
 from pyg_ext.training.tasks.dispatch import task_for
 
 
@@ -65,8 +67,7 @@ class Trainer:
         train_loss = self._train()
         self.model.eval()
         due = number % self.recipe.eval_every == 0 or number == self.recipe.epochs
-        with torch.no_grad():
-            scores = ranks.from_first(lambda: self.task.evaluate(self.model)) if due else ()
+        scores = self._evaluate() if due else ()
         epoch = Epoch(number, clock(self.device) - start, train_loss, *scores)
         if not math.isfinite(train_loss + (epoch.valid or 0) + (epoch.valid_loss or 0)):
             raise FloatingPointError(f"The loss is not finite in epoch {number}: lower the learning rate")
@@ -90,6 +91,11 @@ class Trainer:
         if not steps:
             raise ValueError("The training split gave no batch to learn from")
         return ranks.mean(total.item() / steps)
+
+    @torch.no_grad()
+    def _evaluate(self) -> Scores:
+        evaluate = partial(self.task.evaluate, self.model)
+        return evaluate() if self.task.shares_evaluation else ranks.from_first(evaluate)
 
     def _require_optimized(self) -> None:
         """A layer that was swapped in later would never learn."""

@@ -72,6 +72,9 @@ def test_the_facts_are_ogbs(ogbs_reader):
         assert (facts.archive, facts.split) == (theirs["download_name"], theirs["split"])
         assert (facts.metric, facts.targets) == (theirs["eval metric"], int(theirs.get("num tasks", 1)))
         assert facts.directed == (theirs["add_inverse_edge"] == "False")
+        assert (facts.layout == "binary", facts.layout == "typed") == tuple(
+            theirs.get(key) == "True" for key in ("binary", "is hetero")
+        )
         assert int(theirs.get("num classes", -1)) in (facts.classes, -1)
 
 

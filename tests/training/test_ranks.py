@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from pyg_ext.datasets import synthetic_graph
+from pyg_ext.datasets import Size, load, map_graph, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer
+from pyg_ext.training.tasks.sampled import layerwise
+from tests.ogb_files import write_ogb
 from tests.support import assert_agree
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")]
@@ -48,17 +50,39 @@ def recipes():
     return [RECIPE, replace(RECIPE, batch_size=70), replace(RECIPE, model="gat", hidden_channels=15, heads=3)]
 
 
+def evaluations():
+    """After an epoch: the shared scores, those of the same weights on this rank alone, and the rows of each."""
+    layerwise.VALUES_IN_CHUNK, found = 16 * 200, []
+    mapped, typed = map_graph(synthetic_source(Size(200, 2000, 16, 7))), load("ogbn-mag", ".")
+    for data, recipe in (mapped, replace(RECIPE, batch_norm=True)), (typed, replace(RECIPE, symmetrize=True)):
+        torch.manual_seed(0)
+        trainer, rows = Trainer(data, recipe), []
+        task, draw = trainer.task, trainer.task.graph.draw
+
+        def counted(seeds, fanout, generator, draw=draw, rows=rows):
+            rows.append(len(seeds) * (fanout == (-1,)))
+            return draw(seeds, fanout, generator)
+
+        task.graph.draw = counted
+        epoch, mine = trainer.epoch(), sum(rows)
+        alone = task._scores(task.logits(trainer.model), task.valid, task.test)
+        found.append([(epoch.valid, epoch.test, epoch.valid_loss), tuple(alone), mine, int(sum(task._evaluated).sum())])
+    return found
+
+
 GRADIENTS = """
 import torch
 from pyg_ext.training import ranks
-from tests.training.test_ranks import gradients_of_each_step, recipes
+from tests.training.test_ranks import evaluations, gradients_of_each_step, recipes
 
 with ranks.joined(torch.device("cpu")):
     torch.save([gradients_of_each_step(recipe) for recipe in recipes()], f"rank-{ranks.rank()}.pt")
+    torch.save(evaluations(), f"scores-{ranks.rank()}.pt")
 """
 
 
-def test_two_ranks_give_one_ranks_gradients_on_the_same_batches(tmp_path):
+def test_two_ranks_give_one_ranks_gradients_and_share_the_evaluation(tmp_path):
+    write_ogb(tmp_path, "ogbn-mag")
     expected = []
     for recipe in recipes():
         first, second, *rest = gradients_of_each_step(recipe)
@@ -70,23 +94,29 @@ def test_two_ranks_give_one_ranks_gradients_on_the_same_batches(tmp_path):
     for rank in (0, 1):
         for found, wanted in zip(torch.load(tmp_path / f"rank-{rank}.pt"), expected, strict=True):
             assert_agree(found, wanted, tolerance=1e-6)
+    for first, second in zip(*(torch.load(tmp_path / f"scores-{rank}.pt") for rank in (0, 1)), strict=True):
+        for shared, alone, mine, rows in first, second:
+            assert shared == first[0] == pytest.approx(alone, rel=1e-5)
+            assert 0.35 * rows < mine < 0.65 * rows
+        assert first[2] + second[2] == rows
+    assert [path.name[:9] for path in (tmp_path / "pyg_ext/mapped").glob("[!.]*")] == ["synthetic"]
 
 
 KILLED_IN_EPOCH_4 = """
 import os, signal
 from pyg_ext.cli import main
 from pyg_ext.training.runs import checkpoints
-from pyg_ext.training.tasks import sampled
+from pyg_ext.training.tasks.sampled.base import BlockTask
 
 steps = []
 
-def loss(*arguments, loss=sampled.SampledTask._loss):
+def loss(*arguments, loss=BlockTask._loss):
     steps.append(None)
     if len(steps) == 8 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGKILL)
     return loss(*arguments)
 
-sampled.SampledTask._loss, checkpoints.SECONDS_BETWEEN_SAVES = loss, 0
+BlockTask._loss, checkpoints.SECONDS_BETWEEN_SAVES = loss, 0
 main()
 """
 

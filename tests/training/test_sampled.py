@@ -1,4 +1,5 @@
 import json
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,11 +8,12 @@ import torch
 import torch_geometric.nn
 from hypothesis import given, settings
 from torch_geometric.data import Data
+from torch_geometric.utils import k_hop_subgraph
 
 import pyg_ext
 from pyg_ext.datasets import Size, map_graph, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer, fit, run_experiment
-from pyg_ext.training.tasks.blocks import Neighborhoods
+from pyg_ext.training.tasks.sampled.blocks import Neighborhoods, OnBlocks
 from tests.commands import run
 from tests.ogb_files import write_ogb
 from tests.support import assert_agree, graphs, random_edges
@@ -59,7 +61,7 @@ def test_full_fanout_equals_full_batch(model, device, graph):
 @pytest.mark.parametrize("model", ["gcn", "gat"])
 @pytest.mark.parametrize("form", ["weighted", "sparse", "symmetrized", "mapped"])
 def test_full_fanout_equals_full_batch_in_every_form(monkeypatch, model, form):
-    monkeypatch.setattr("pyg_ext.training.tasks.sampled.VALUES_IN_CHUNK", 16 * 25)  # The hub has more edges.
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.layerwise.VALUES_IN_CHUNK", 16 * 25)  # The hub has more edges.
     data, mapped = labelled(random_edges(60, 300), 60), None
     recipe = replace(EXACT, model=model, residual=True, normalize_features=True, symmetrize=form == "symmetrized")
     if form == "weighted":
@@ -80,6 +82,55 @@ def test_evaluation_is_stock_pygs_answer_whatever_the_fanout():
     stock.norms[0].module.load_state_dict(result.model.norms[0].state_dict())
     assert_agree(result.logits, stock(data.x, data.edge_index))
     assert result.best.test > 0.6
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("model", ["gcn", "gat"])
+def test_evaluation_computes_just_the_neighbourhoods_of_the_held_out_nodes(monkeypatch, model, mapped):
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.layerwise.VALUES_IN_CHUNK", 16 * 25)
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.layerwise._WINDOW", 128)
+    source = synthetic_source(Size(400, 1000, 16, 7))
+    data, held_out = source.load(), torch.arange(400) % 50 == 49
+    masks = {"train_mask": ~held_out, "val_mask": held_out & data.train_mask, "test_mask": held_out & ~data.train_mask}
+    graph = replace(map_graph(source), **masks) if mapped else data.update(masks)
+    recipe, rows = replace(EXACT, model=model, num_layers=3), [0, 0, 0]
+    trainer = Trainer(graph, replace(recipe, fanout=(2, 2, 2)))
+
+    def layer(self, depth, x, block, original=OnBlocks.layer):
+        rows[depth] += block.num_targets
+        return original(self, depth, x, block)
+
+    monkeypatch.setattr(OnBlocks, "layer", layer)
+    found = trainer.task.evaluate(trainer.model.eval())
+    assert rows == [len(k_hop_subgraph(held_out.nonzero()[:, 0], hops, data.edge_index)[0]) for hops in (2, 1, 0)]
+    assert rows[0] < 200
+    assert found == pytest.approx(Trainer(data.update(masks), recipe).task.evaluate(trainer.model), rel=1e-5)
+
+
+def test_the_next_batch_is_drawn_during_a_step_and_no_later_one(monkeypatch):
+    trainer = Trainer(synthetic_graph(100, 800, 16, 7), Recipe(hidden_channels=16, fanout=(3, 2), batch_size=10))
+    drawn, draw = threading.Semaphore(0), trainer.task._draw
+    monkeypatch.setattr(trainer.task, "_draw", lambda step: (draw(step), drawn.release())[0])
+    losses = trainer.task.losses(trainer.model)
+    next(losses)
+    assert [drawn.acquire(timeout=timeout) for timeout in (60, 60, 0.05)] == [True, True, False]
+    losses.close()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("prefetch")]
+
+
+def test_drawing_ahead_gives_the_run_of_drawing_in_turn(monkeypatch):
+    data = synthetic_graph(100, 800, 16, 7)
+    recipe = Recipe(hidden_channels=16, node_dropout=0.2, fanout=(3, 2), batch_size=10, epochs=2)
+    ahead = fit(data, recipe).model.state_dict()
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.base.prefetched", map)
+    torch.testing.assert_close(fit(data, recipe).model.state_dict(), ahead, rtol=0, atol=0)
+
+
+def test_a_failed_draw_reaches_the_caller(monkeypatch):
+    trainer = Trainer(synthetic_graph(100, 800, 16, 7), Recipe(hidden_channels=16, fanout=(3, 2), batch_size=10))
+    monkeypatch.setattr(trainer.task, "_features", lambda nodes: Path("gone").read_bytes())
+    with pytest.raises(FileNotFoundError, match="gone"):
+        trainer.epoch()
 
 
 def test_sampled_sums_are_right_on_average():
@@ -118,7 +169,7 @@ def command(line, status=0):
     return run(*line.split(), status=status)
 
 
-@pytest.mark.parametrize("name", ["synthetic --num-nodes 200 --num-features 16", "ogbn-arxiv", "ogbn-proteins"])
+@pytest.mark.parametrize("name", ["synthetic --num-nodes 200 --num-features 16", "ogbn-proteins", "ogbn-papers100M"])
 def test_the_command_converts_once_and_samples(tmp_path, name):
     if name.startswith("ogb"):
         write_ogb(tmp_path, name)

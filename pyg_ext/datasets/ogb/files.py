@@ -2,24 +2,29 @@
 
 import gzip
 import io
+import logging
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from pyg_ext.datasets.downloads import locate
-from pyg_ext.datasets.files import DatasetError
+from pyg_ext.datasets.downloads import locate, make_writable
+from pyg_ext.datasets.files import DatasetError, cache_folder, create_once
 from pyg_ext.datasets.ogb.sets import SETS
 from pyg_ext.datasets.pickles import load_torch_file
 
 URL = "https://snap.stanford.edu/ogb/data"
 ARCHIVE_FOLDER = "ogb"
+_MARKS = ("edge.csv.gz", "data.npz", "triplet-type-list.csv.gz")  # A set has one of them, by its layout.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,11 @@ class SetFiles:
                 yield table
         self.require(rows in (None, done), name, f"has {done} rows, not {rows}")
 
+    def words(self, name: str) -> list[tuple[str, ...]]:
+        """A small gzipped CSV file as rows of text."""
+        with self._lines(name) as lines:
+            return [tuple(map(str.strip, row)) for row in _parse(list(lines), str).tolist()]
+
     def stamps(self) -> list[tuple[str, int, int]]:
         """The path, size and time of change of each file on disk."""
         if isinstance(self.folder, zipfile.Path):
@@ -79,7 +89,7 @@ class SetFiles:
 
     def arrays(self, name: str) -> Any:
         """A dictionary of arrays saved by `torch.save`."""
-        with self._reading(name) as file:
+        with self.reading(name) as file:
             return load_torch_file(io.BytesIO(file.read()))
 
     def require_rows(self, valid: np.ndarray, table: np.ndarray, name: str, expected: str, first_row: int = 0) -> None:
@@ -101,13 +111,13 @@ class SetFiles:
 
     @contextmanager
     def _lines(self, name: str) -> Iterator[Iterator[str]]:
-        with self._reading(name) as file, gzip.open(file) as unzipped:
+        with self.reading(name) as file, gzip.open(file) as unzipped:
             if not unzipped.peek(1).strip():
                 raise ValueError("it is empty")
             yield filter(str.strip, io.TextIOWrapper(unzipped, "utf-8-sig"))
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[IO[bytes]]:
+    def reading(self, name: str) -> Iterator[IO[bytes]]:
         self.require(self.has(name), name, "is missing. Add it, or move the set away to download all of it again")
         try:
             with (self.folder / name).open("rb") as file:
@@ -125,14 +135,42 @@ def _parse(lines: Iterable[str], dtype: type, blanks: bool = False) -> np.ndarra
 
 @contextmanager
 def open_set(name: str, root: Path) -> Iterator[SetFiles]:
-    """The set's folder under `root`, or else its archive, which is downloaded if need be and never unpacked."""
+    """The set's folder under `root`, or else its archive, which is downloaded if need be."""
     folder, facts = root / name.replace("-", "_"), SETS[name]
     if any(folder.glob("raw/*")):  # ogb leaves it empty when its own download fails.
         yield SetFiles(folder)
-        return
-    (path,) = locate(root, ARCHIVE_FOLDER, [f"{facts.archive}.zip"], archive_folder_url(name), check=_check_archive)
+    elif facts.layout == "binary":
+        yield SetFiles(_unpacked(name, root))
+    else:
+        with _open_archive(_archive(name, root)) as archive:
+            yield SetFiles(zipfile.Path(archive, f"{facts.archive}/"))
+
+
+def _archive(name: str, root: Path) -> Path:
+    return locate(root, ARCHIVE_FOLDER, [f"{SETS[name].archive}.zip"], archive_folder_url(name), _check_archive)[0]
+
+
+def _unpacked(name: str, root: Path) -> Path:
+    """The binary layout is archives within the archive. Just to open one there would take several passes over it."""
+    beside, cached = (home / ARCHIVE_FOLDER / SETS[name].archive for home in (root, cache_folder() / "datasets"))
+    for folder in (beside, cached):
+        if folder.exists():
+            return folder
+    path = _archive(name, root)
+    create_once(folder := beside if make_writable(beside.parent) else cached, partial(_unpack, path))
+    return folder
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    log.info("Unpacking %s, once", path)
+    wanted = f"{folder.name}/raw/", f"{folder.name}/split/"
     with _open_archive(path) as archive:
-        yield SetFiles(zipfile.Path(archive, f"{facts.archive}/"))
+        if not (members := [name for name in archive.namelist() if name.startswith(wanted)]):
+            raise DatasetError(f"{path} holds no folder {folder.name}. Move it away to download it again")
+        try:
+            archive.extractall(folder.parent, members)
+        except (zipfile.BadZipFile, EOFError, zlib.error) as error:
+            raise DatasetError(f"Can't read {path} ({error}). Move it away to download it again") from error
 
 
 def archive_folder_url(name: str) -> str:
@@ -150,7 +188,8 @@ def _open_archive(path: Path) -> zipfile.ZipFile:
 def _check_archive(path: Path) -> None:
     with _open_archive(path) as archive:
         try:
-            whole = f"{path.stem}/raw/edge.csv.gz" in archive.namelist() and archive.testzip() is None
+            marks = {f"{path.stem}/raw/{name}" for name in _MARKS}
+            whole = not marks.isdisjoint(archive.namelist()) and archive.testzip() is None
         except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, zlib.error) as error:
             raise DatasetError(f"{path} is damaged") from error
     if not whole:

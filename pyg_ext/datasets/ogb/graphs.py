@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, InMemoryDataset
-from torch_geometric.utils import cumsum
+from torch_geometric.utils import cumsum, index_to_mask
 
 from pyg_ext.datasets.ogb.files import SetFiles, open_set
 from pyg_ext.datasets.ogb.scores import OgbEvaluator
@@ -107,15 +107,20 @@ def _read_categories(files: SetFiles, name: str, rows: int, categories: tuple[in
 
 
 def read_split(files: SetFiles, facts: OgbSet, count: int) -> dict[str, Tensor]:
-    split, uses = {}, np.zeros(count, np.int64)
+    split, uses = {}, np.zeros(count, np.int32)
     for part in PARTS.values():
         name = f"split/{facts.split}/{part}.csv.gz"
         ids = files.table(name, np.int64, columns=1)
         files.require_below(count, ids, name, f"an id from 0 to {count - 1}")
-        uses += np.bincount(ids[:, 0], minlength=count)
+        np.add.at(uses, ids[:, 0], np.int32(1))
         files.require_rows(uses[ids] == 1, ids, name, "listed just once in the split")
         split[part] = torch.from_numpy(ids).view(-1)
     return split
+
+
+def read_masks(files: SetFiles, facts: OgbSet, count: int) -> dict[str, Tensor]:
+    split = read_split(files, facts, count)
+    return {f"{ours}_mask": index_to_mask(split[theirs], count) for ours, theirs in PARTS.items()}
 
 
 def one_direction(pairs: np.ndarray) -> Tensor:

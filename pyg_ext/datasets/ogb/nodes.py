@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch_geometric.data import Data
-from torch_geometric.utils import index_to_mask
 
 from pyg_ext.datasets.ogb import graphs
 from pyg_ext.datasets.ogb.files import SetFiles, open_set
@@ -38,7 +36,7 @@ def load(name: str, root: Path) -> Data:
         for file, key in _EXTRAS.items():
             if files.has(file):
                 data[key] = torch.from_numpy(files.table(file, np.int64, nodes, 1))
-        return data.update(_masks(files, facts, nodes))
+        return data.update(graphs.read_masks(files, facts, nodes))
 
 
 def open_source(name: str, root: Path) -> Source:
@@ -56,7 +54,7 @@ def _blocks(name: str, root: Path, nodes: int, edges: int, features: int) -> Ite
     facts, step = SETS[name], _lines_in_block(features)
     with open_set(name, root) as files:
         yield from (("y", y) for y in _labels(files, facts, nodes))
-        yield from ((key, mask.numpy()) for key, mask in _masks(files, facts, nodes).items())
+        yield from ((key, mask.numpy()) for key, mask in graphs.read_masks(files, facts, nodes).items())
         pairs = partial(files.blocks, graphs.EDGES, np.int32, step, edges, 2, nodes)
         for block in pairs():
             yield "edges", block if facts.directed else np.concatenate([block, block[:, ::-1]])
@@ -79,11 +77,6 @@ def _labels(files: SetFiles, facts: OgbSet, nodes: int) -> Iterator[np.ndarray]:
     step = _lines_in_block(facts.targets)
     for y in files.blocks("raw/node-label.csv.gz", np.int64, step, nodes, facts.targets, facts.classes):
         yield y[:, 0] if facts.targets == 1 else y.astype(np.float32)
-
-
-def _masks(files: SetFiles, facts: OgbSet, nodes: int) -> dict[str, Tensor]:
-    split = graphs.read_split(files, facts, nodes)
-    return {f"{ours}_mask": index_to_mask(split[theirs], nodes) for ours, theirs in graphs.PARTS.items()}
 
 
 def _mean_over_edges(blocks: Iterable[tuple[np.ndarray, np.ndarray]], nodes: int, features: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What the Open Graph Benchmark (Hu et al. 2020) fixes for each set: its archive, its split and its score."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # How many values each column of a molecule's atom and bond features can take.
 ATOM_CATEGORIES = (119, 5, 12, 12, 10, 6, 6, 2, 2)
@@ -17,6 +17,7 @@ class OgbSet(NamedTuple):
     targets: int = 1
     classes: int = 2
     directed: bool = False
+    layout: Literal["csv", "binary", "typed"] = "csv"
 
     @property
     def outputs(self) -> int:
@@ -31,6 +32,10 @@ SETS = {
     "ogbn-arxiv": OgbSet("nodeproppred", "arxiv", "time", "acc", classes=40, directed=True),
     "ogbn-products": OgbSet("nodeproppred", "products", "sales_ranking", "acc", classes=47),
     "ogbn-proteins": OgbSet("nodeproppred", "proteins", "species", "rocauc", targets=112),
+    "ogbn-mag": OgbSet("nodeproppred", "mag", "time", "acc", classes=349, directed=True, layout="typed"),
+    "ogbn-papers100M": OgbSet(
+        "nodeproppred", "papers100M-bin", "time", "acc", classes=172, directed=True, layout="binary"
+    ),
     "ogbg-molhiv": _molecules("hiv"),
     "ogbg-molpcba": _molecules("pcba", "ap", 128),
     "ogbg-molbace": _molecules("bace"),
@@ -46,4 +51,5 @@ SETS = {
     "ogbg-moltoxcast": _molecules("toxcast", targets=617),
     "ogbl-ddi": OgbSet("linkproppred", "ddi", "target", "hits@20"),
 }
-NODE_SETS = tuple(name for name, facts in SETS.items() if facts.family == "nodeproppred")
+# Those with one type of node, which can be read in blocks.
+NODE_SETS = tuple(name for name, facts in SETS.items() if facts.family == "nodeproppred" and facts.layout != "typed")

@@ -3,6 +3,7 @@
 from dataclasses import astuple
 from operator import ne
 
+from pyg_ext.datasets.catalog import respelled
 from pyg_ext.training.recipes import citation, ogb
 from pyg_ext.training.recipes.recipe import Recipe
 
@@ -13,7 +14,7 @@ PUBLISHED = {**citation.PUBLISHED, **ogb.PUBLISHED}
 
 def recipe_for(dataset: str, model: str = "gcn", name: str = "paper") -> Recipe:
     """The recipe called `name` for a model on a published data set."""
-    key = (dataset.lower(), model, name)
+    key = (respelled(dataset), model, name)
     if key in RECIPES:
         return RECIPES[key]
     if others := ["/".join(known) for known in RECIPES if known[0] == key[0]]:

@@ -27,6 +27,13 @@ _GCN = {
     ("ogbn-products", "paper"): replace(_NODES, epochs=300),
     ("synthetic", "paper"): replace(_NODES, epochs=100),
     ("ogbn-proteins", "paper"): replace(_NODES, dropout=0.0, eval_every=5, epochs=1000),
+    ("ogbn-mag", "paper"): replace(
+        _NODES, hidden_channels=64, num_layers=2, symmetrize=True, fanout=(25, 20), batch_size=1024, epochs=3
+    ),
+    # OGB has no GCN for this set, so these settings are our choice.
+    ("ogbn-papers100M", "paper"): replace(
+        _ARXIV, dropout=0.2, learning_rate=0.003, fanout=(15, 10, 5), batch_size=1024, eval_every=5, epochs=20
+    ),
     ("ogbl-ddi", "paper"): replace(
         _NODES, num_layers=2, learning_rate=0.005, batch_size=65_536, clip_norm=1.0, eval_every=5, epochs=200
     ),

@@ -5,16 +5,24 @@ from typing import Literal
 from pyg_ext.datasets.ogb.sets import SETS
 from pyg_ext.training.recipes.recipe import Recipe
 
-Subject = Literal["nodes", "molecules", "links"]
+Subject = Literal["nodes", "typed graphs", "molecules", "links"]
 
 _WHOLE_GRAPH = ("smoothing_hops", "consistency", "passes")
 _NODES = (*_WHOLE_GRAPH, "node_dropout", "temperature", "symmetrize", "normalize_features", "fanout", "balance_classes")
-_UNUSED = {"nodes": (), "links": _NODES, "molecules": (*_NODES, "residual", "input_dropout", "out_heads")}
+_HOMOGENEOUS = (*_WHOLE_GRAPH, "node_dropout", "temperature", "normalize_features", "batch_norm", "residual")
+_UNUSED = {
+    "nodes": (),
+    "typed graphs": _HOMOGENEOUS,
+    "links": _NODES,
+    "molecules": (*_NODES, "residual", "input_dropout", "out_heads"),
+}
 _SUBJECTS: dict[str, Subject] = {"graphproppred": "molecules", "linkproppred": "links"}
 
 
 def subject_of(dataset: str | None) -> Subject:
-    return _SUBJECTS.get(SETS[dataset].family, "nodes") if dataset in SETS else "nodes"
+    if dataset not in SETS:
+        return "nodes"
+    return "typed graphs" if SETS[dataset].layout == "typed" else _SUBJECTS.get(SETS[dataset].family, "nodes")
 
 
 def require_applicable(recipe: Recipe, subject: Subject) -> None:
@@ -24,6 +32,8 @@ def require_applicable(recipe: Recipe, subject: Subject) -> None:
     if recipe.fanout and (name := _first_set(recipe, _WHOLE_GRAPH)):
         default = getattr(Recipe, name)
         raise ValueError(f"{name} needs the whole graph in each step: set it to {default}, or leave fanout out")
+    if subject == "typed graphs" and not recipe.fanout:
+        raise ValueError("A typed graph is trained on by sampling: give the recipe a fanout")
     if subject == "nodes" and recipe.batch_size and not recipe.fanout:
         raise ValueError("Batches of nodes are sampled: give a fanout too, or leave batch_size out")
     if subject == "molecules" and not recipe.batch_norm:

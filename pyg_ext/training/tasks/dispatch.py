@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from pyg_ext.datasets.mapped import MappedGraph
 from pyg_ext.datasets.ogb.graphs import Molecules
@@ -14,7 +14,8 @@ from pyg_ext.training.task import Task
 from pyg_ext.training.tasks.graphs import GraphTask
 from pyg_ext.training.tasks.links import LinkTask
 from pyg_ext.training.tasks.nodes import NodeTask
-from pyg_ext.training.tasks.sampled import SampledTask
+from pyg_ext.training.tasks.sampled.nodes import SampledTask
+from pyg_ext.training.tasks.sampled.typed import TypedTask
 
 
 def task_for(data: Any, recipe: Recipe, device: torch.device) -> Task:
@@ -33,6 +34,9 @@ def _new_task(data: Any, recipe: Recipe, device: torch.device) -> Task:
     if isinstance(data, Molecules):
         require_applicable(recipe, "molecules")
         return GraphTask(data, recipe, device)
+    if isinstance(data, HeteroData):
+        require_applicable(recipe, "typed graphs")
+        return TypedTask(data, recipe, device)
     if isinstance(data, Data) and "train_pos_edge_index" in data:
         require_applicable(recipe, "links")
         return LinkTask(data, recipe, device)

@@ -73,9 +73,10 @@ class NodeClassification(Task):
         """The model's output for every node."""
 
     def evaluate(self, model: nn.Module) -> Scores:
-        logits = self.logits(model)
-        valid, test = (split.score(logits, self._scorer) for split in (self.valid, self.test))
-        return Scores(valid, test, self.valid.loss(logits).item())
+        return self._scores(self.logits(model), self.valid, self.test)
+
+    def _scores(self, logits: Tensor, valid: Split, test: Split) -> Scores:
+        return Scores(valid.score(logits, self._scorer), test.score(logits, self._scorer), valid.loss(logits).item())
 
 
 def require_tensors(data: Data) -> None:
