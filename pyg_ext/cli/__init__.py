@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from pyg_ext.cli import display, tables
+from pyg_ext.cli import display, run, tables
 from pyg_ext.cli.errors import ReportingGroup
 from pyg_ext.cli.flags import Device, Json
 from pyg_ext.cli.startup import import_libraries
@@ -23,6 +23,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+app.command(context_settings=run.SETTINGS)(run.run)
 
 
 @app.command()
@@ -89,7 +92,7 @@ def main() -> None:
     # Importing PyG sets this off, and the command's user can do nothing about it.
     warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated", FutureWarning)
     try:
-        app(prog_name="pyg-ext")
+        app(prog_name="pyg-ext", obj=run.OWNS_PROCESS)
     finally:
         try:
             print(end="", flush=True)

@@ -1,13 +1,12 @@
 """Says what was fused in each layer's latest call, and what stopped the rest."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
 from pyg_ext.dropin.captured import Captured, latest_call
-from pyg_ext.nn.layer import Layer
+from pyg_ext.nn.layer import NOT_CALLED, Layer, latest_obstacle
 
 
 class Outcome(NamedTuple):
@@ -41,22 +40,29 @@ def report(model: Module) -> Report:
     """
     if not isinstance(model, Module):
         raise TypeError(f"'model' must be a torch.nn.Module, but is a {type(model).__name__}")
-    return Report(_outcomes(model))
+    found = (outcome_of(module, name, module is model) for name, module in model.named_modules())
+    return Report(filter(None, found))
 
 
-def _outcomes(model: Module) -> Iterator[Outcome]:
-    for name, module in model.named_modules():
-        call, kind = latest_call(module), type(module).__name__
-        log = None if call is None else call.log
-        if log is not None and (log.fused or log.stops):
-            yield Outcome(name, kind, tuple(log.fused), tuple(log.stops))
-        elif isinstance(module, Layer) and module._need_for_messages() is None:
-            yield Outcome(name, kind, ("by its own kernels",), ())
-        elif call is not None and call.obstacle and (module is model or isinstance(module, MessagePassing)):
-            yield Outcome(name, kind, (), (call.obstacle,))
-        elif isinstance(module, MessagePassing):
-            if call is not None:
-                reason = "it gathered and scattered nothing that is large enough to gain"
-            else:
-                reason = "it has not been called" if isinstance(module, Captured) else "`accelerate` has not seen it"
-            yield Outcome(name, kind, (), (reason,))
+def outcome_of(module: Module, name: str, is_model: bool = False) -> Outcome | None:
+    """None for a module that is no graph layer and has gathered and scattered nothing, unless it `is_model`."""
+    call, kind = latest_call(module), type(module).__name__
+    log = None if call is None else call.log
+    if log is not None and (log.fused or log.stops):
+        return Outcome(name, kind, tuple(log.fused), tuple(log.stops))
+    is_layer, reason = isinstance(module, MessagePassing), None if call is None else call.obstacle
+    if isinstance(module, Layer):
+        obstacle = latest_obstacle(module)
+        if obstacle is None:
+            return Outcome(name, kind, ("by its own kernels",), ())
+        if call is None:  # else its messages were left to capture, which knows why it left them too
+            reason = obstacle
+    if reason and (is_model or is_layer):
+        return Outcome(name, kind, (), (reason,))
+    if not is_layer:
+        return None
+    if call is not None:
+        reason = "it gathered and scattered nothing that is large enough to gain"
+    else:
+        reason = NOT_CALLED if isinstance(module, Captured) else "`accelerate` has not seen it"
+    return Outcome(name, kind, (), (reason,))

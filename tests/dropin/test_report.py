@@ -56,6 +56,29 @@ def test_only_the_latest_call_is_reported():
     assert (fused(model), stops(model)) == ([], ["backend('messages') is in force"])
 
 
+def test_our_layer_says_when_it_ran_without_its_kernels():
+    layer, given = pyg_ext.nn.GraphConv(WIDTH, WIDTH), large()
+
+    def outcome(*arguments):
+        if arguments:
+            layer(*arguments)
+        return str(pyg_ext.report(layer)).partition(": ")[2]
+
+    assert outcome() == "stock: it has not been called"
+    assert outcome(*given) == "fused by its own kernels"
+    assert outcome(given[0], given[1][:, :9]) == "stock: it was given no graph that is large enough to gain"
+    for route in ("messages", "reference"):
+        with pyg_ext.backend(route):
+            assert outcome(*given) == f"stock: backend('{route}') is in force"
+    torch.vmap(lambda x: layer(x, given[1][:, :900]))(given[0][None])
+    assert outcome().startswith("stock: torch.func transforms")
+    hook = layer.register_message_forward_hook(lambda *args: None)
+    layer(*given)
+    hook.remove()
+    assert outcome() == "stock: a hook from register_message_forward_hook needs to see the messages"
+    assert outcome(*given) == "fused by its own kernels"
+
+
 STOPPED = {
     "'sort' .* needs a tensor of edges × 16": lambda x, src, dst: x[src].sort(1),
     "'__getitem__' .* negative index": lambda x, src, dst: x[src - 1],

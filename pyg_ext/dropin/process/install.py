@@ -1,0 +1,48 @@
+"""Turns pyg_ext on and off for the whole process."""
+
+import importlib
+import os
+
+from pyg_ext.dropin.process import children
+from pyg_ext.dropin.process.patches import Patches
+from pyg_ext.dropin.process.scatter import serve_scatter
+
+_patches: Patches | None = None
+
+
+def install() -> None:
+    """Makes every PyG program in this process fast, and in the Python processes that it starts.
+
+    - Each model is passed to `accelerate` at its next call, whenever it was built.
+    - PyG's `DataLoader`, `NeighborLoader`, `LinkNeighborLoader` and `sampler.NeighborSampler` become ours, however and
+      whenever they were imported.
+    - `import torch_scatter` gives `pyg_ext.scatter` if the real one is absent or fails to import. PyG does not see it.
+
+    It imports neither torch nor PyG. Calling it again does nothing, and `uninstall` undoes it.
+
+    Example:
+        >>> import pyg_ext
+        >>> pyg_ext.install()
+    """
+    global _patches
+    if _patches is not None:
+        return
+    _patches = Patches()
+    children.add_to(os.environ)
+    _patches.callback(children.remove_from, os.environ)
+    serve_scatter(_patches)
+    _patches.after_import("torch", lambda patches: importlib.import_module(f"{__package__}.models").patch(patches))
+    _patches.after_import(
+        "torch_geometric", lambda patches: importlib.import_module(f"{__package__}.loaders").patch(patches)
+    )
+
+
+def uninstall() -> None:
+    """Undoes `install`. Models get their own classes back, unless `accelerate` had changed them before.
+
+    Neighbour loaders that were built meanwhile, names imported from `torch_scatter` and running children stay ours.
+    """
+    global _patches
+    patches, _patches = _patches, None
+    if patches is not None:
+        patches.close()
