@@ -16,6 +16,7 @@ def any_size(monkeypatch):
     """Unlike `backend("fused")`, this lets an operation run as stock."""
     monkeypatch.setattr(routing, "MIN_EDGES", 2)
     monkeypatch.setattr(routing, "MIN_VALUES", 2)
+    monkeypatch.setattr(routing, "_MAX_SMALL_VALUES", 0)
 
 
 class Calls(torch.nn.Module):
