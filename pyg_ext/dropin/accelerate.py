@@ -17,6 +17,9 @@ from pyg_ext.nn.conv.lg_conv import LGConv
 from pyg_ext.nn.conv.sage_conv import SAGEConv
 from pyg_ext.nn.dropout import Dropout
 from pyg_ext.nn.layer import Layer
+from pyg_ext.nn.typed.hgt_conv import HGTConv
+from pyg_ext.nn.typed.linear import HeteroDictLinear, HeteroLinear
+from pyg_ext.nn.typed.rgcn_conv import FastRGCNConv, RGCNConv
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -28,6 +31,11 @@ _OURS: dict[type, type[torch.nn.Module]] = {
     pyg.GINConv: GINConv,
     pyg.GraphConv: GraphConv,
     pyg.LGConv: LGConv,
+    pyg.FastRGCNConv: FastRGCNConv,
+    pyg.RGCNConv: RGCNConv,
+    pyg.HGTConv: HGTConv,
+    pyg.HeteroLinear: HeteroLinear,
+    pyg.HeteroDictLinear: HeteroDictLinear,
     torch.nn.Dropout: Dropout,
 }
 
@@ -54,10 +62,11 @@ class Decision(NamedTuple):
 def accelerate(model: Model, *, report: Callable[[Decision], object] | None = None) -> Model:
     """Fuses the message passing in `model`, in place, and returns `model`.
 
-    Each stock `GCNConv`, `GATConv`, `GATv2Conv`, `SAGEConv`, `GINConv`, `GraphConv`, `LGConv` and `torch.nn.Dropout`
-    becomes one of ours. Any other layer, and any module that indexes and scatters by hand, keeps its own code, which
-    is captured as it runs. Only the class of a module changes, to a subclass of the same name. Parameters, hooks,
-    modes, `state_dict` keys and every reference to the module stay as they are.
+    Each stock `GCNConv`, `GATConv`, `GATv2Conv`, `SAGEConv`, `GINConv`, `GraphConv`, `LGConv`, `RGCNConv`,
+    `FastRGCNConv`, `HGTConv`, `HeteroLinear`, `HeteroDictLinear` and `torch.nn.Dropout` becomes one of ours. Any other
+    layer, and any module that indexes and scatters by hand, keeps its own code, which is captured as it runs. Only the
+    class of a module changes, to a subclass of the same name. Parameters, hooks, modes, `state_dict` keys and every
+    reference to the module stay as they are.
 
     Args:
         model: Any module.
@@ -91,8 +100,8 @@ def _reason_to_leave(module: torch.nn.Module) -> str | None:
 
 
 def _needs_capture(module: torch.nn.Module) -> bool:
-    passes_messages = isinstance(module, Layer) and module._need_for_messages() is not None
-    return passes_messages or not type_before_parametrizations(module).__module__.startswith(_PARTS)
+    passes_messages = isinstance(module, Layer) and (isinstance(module, HGTConv) or module._need_for_messages())
+    return bool(passes_messages) or not type_before_parametrizations(module).__module__.startswith(_PARTS)
 
 
 def _swap(module: torch.nn.Module) -> None:

@@ -206,6 +206,12 @@ class Kernels(Fingerprinter, Protocol):
 
     def segment_dots_backward(self, rows: Csr, query: Tensor, key: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]: ...
 
+    def segment_matmul(self, rows: Csr, x: Tensor, weight: Tensor) -> Tensor:
+        """Each row of `x [T, F]` times its segment's `weight [segments, F, G]`, as `[T, G]`. Both have one dtype."""
+
+    def outer_sums(self, rows: Csr, left: Tensor, right: Tensor) -> Tensor:
+        """`left.T @ right` over each segment's rows of `left [T, F]` and `right [T, G]`, as `[segments, F, G]`."""
+
     def dropout(self, x: Tensor, dropout: Dropout) -> Tensor:
         """`x` times its dropout factors, which is also the operation's own backward."""
 

@@ -18,6 +18,7 @@ from pyg_ext.kernels.interface import (
 )
 
 _FEW_VALUES = 32_000  # `scatter_add_` is slower to start, but quicker by the edge
+_TILE_ROWS = 128
 _LOW_32_BITS = 2**32 - 1
 
 
@@ -106,6 +107,36 @@ def segment_argmax(edges: EdgeList, src: Tensor) -> Tensor:
 def segment_dots(edges: EdgeList, query: Tensor, key: Tensor) -> Tensor:
     """In the order of `edges`."""
     return (query.index_select(0, edges.target) * key.index_select(0, edges.source).unsqueeze(1)).sum(2)
+
+
+def segment_matmul(edges: EdgeList, x: Tensor, weight: Tensor) -> Tensor:
+    """One batched product of tiles, each filled from one segment. No shape depends on the data."""
+    (length, depth), count = x.shape, edges.num_targets
+    if not count:
+        return x @ weight.sum(0)
+    # Padding at most doubles the rows, and the tiles' matrices take no more than the result and twice `weight`.
+    height = max(min((length + count - 1) // count, max(depth, _TILE_ROWS)), 1)
+    tiles = length // height + count
+    place, owner = _places_in_tiles(edges, height, tiles)
+    padded = x.new_zeros(tiles * height, depth).index_add(0, place, x).view(tiles, height, depth)
+    return torch.bmm(padded, weight.index_select(0, owner)).flatten(0, 1).index_select(0, place)
+
+
+def outer_sums(edges: EdgeList, left: Tensor, right: Tensor) -> Tensor:
+    """The gradient of `segment_matmul`'s weight."""
+    weight = left.new_zeros(edges.num_targets, left.size(1), right.size(1))
+    return torch.func.vjp(lambda weight: segment_matmul(edges, left, weight), weight)[1](right)[0]
+
+
+def _places_in_tiles(edges: EdgeList, height: int, tiles: int) -> tuple[Tensor, Tensor]:
+    """The row that each element gets, and the segment of each tile."""
+    (segment, order), device = edges.target.sort(stable=True), edges.target.device
+    ptr = torch.searchsorted(segment, torch.arange(edges.num_targets + 1, device=device))
+    counts = (ptr.diff() + height - 1) // height
+    stops = counts.cumsum(0)
+    place = ((stops - counts) * height - ptr[:-1])[segment] + torch.arange(segment.size(0), device=device)
+    owner = torch.searchsorted(stops[:-1], torch.arange(tiles, device=device), right=True)
+    return place.scatter(0, edges.source[order], place), owner
 
 
 def dropout(x: Tensor, dropout: Dropout) -> Tensor:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pyg_ext.graph import EdgeList, Graph
+from pyg_ext.graph import Csr, EdgeList, Graph
 from pyg_ext.kernels import eager, reference
 from pyg_ext.kernels.interface import Dropout, Kernels, Score
 from pyg_ext.kernels.program import Axes, Operands, Output, Place, Program, Step
@@ -72,7 +72,8 @@ class SelfTest:
         self._check_attention("dot-product", segments, edges._replace(source=ids))
 
     def check_programs(self) -> None:
-        """Generated kernels, on both schedules: by rows, and in the order of the edges."""
+        """Generated kernels, on both schedules: by rows, and in the order of the edges. And the segment products,
+        which have not run on a card either."""
         source, target = self._edge_index().to(self.device, torch.int32)
         rows, x = self.kernels.group(target, _NODES), self._random(_NODES, _HEADS * _CHANNELS)
         assert rows.edge is not None
@@ -82,6 +83,13 @@ class SelfTest:
         steps = tuple(step._replace(place=1) if step.place == Place.ROW else step for step in _STEPS)
         operands = operands._replace(rows=None, columns=[source, target], lengths=lengths[:2])
         self._check_program(Program(steps, _OUTPUTS[:2], _HEADS, _CHANNELS), operands)
+        self._check_segment_matmul(rows, target.cpu().long())
+
+    def _check_segment_matmul(self, rows: Csr, segment: Tensor) -> None:
+        x, weight, grad = (self._random(*shape) for shape in ((_EDGES, 20), (_NODES, 20, 24), (_EDGES, 24)))
+        out = self.kernels.segment_matmul(rows, x, weight)
+        grads = self.kernels.segment_matmul(rows, grad, weight.mT), self.kernels.outer_sums(rows, x, grad)
+        self._compare("segment_matmul", lambda x, w: (x[:, None] @ w[segment])[:, 0], [x, weight], out, grad, grads)
 
     def _check_program(self, program: Program, operands: Operands) -> None:
         x = operands.tensors[0]

@@ -57,6 +57,10 @@ def segment_dots(rows: Csr, query: Tensor, key: Tensor) -> Tensor:
     return _sums(query, key.size(0), query.size(1))
 
 
+def segment_matmul(rows: Csr, x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(x.size(0), weight.size(2))
+
+
 def dropout(x: Tensor, dropout: Dropout) -> Tensor:
     return x.new_empty(x.shape)
 

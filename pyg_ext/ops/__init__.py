@@ -4,6 +4,7 @@ from pyg_ext.ops.dense.dropout import dropout
 from pyg_ext.ops.graph.aggregation import aggregate
 from pyg_ext.ops.graph.gat import graph_attention
 from pyg_ext.ops.segment.argmax import segment_argmax
+from pyg_ext.ops.segment.matmul import segment_matmul
 from pyg_ext.ops.segment.padded import attend
 from pyg_ext.ops.segment.ragged import ragged_attention
 from pyg_ext.ops.segment.softmax import scatter_softmax, segment_log_softmax, segment_softmax
@@ -17,5 +18,6 @@ __all__ = [
     "scatter_softmax",
     "segment_argmax",
     "segment_log_softmax",
+    "segment_matmul",
     "segment_softmax",
 ]

@@ -1,10 +1,13 @@
 """The Triton kernels' corners against the reference. `test_triton` runs the same functions in the interpreter."""
 
+import functools
+import itertools
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
+from torch_geometric import nn as pyg
 
 import pyg_ext
 from pyg_ext import ops
@@ -13,7 +16,10 @@ from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Dropout, Score
 from pyg_ext.ops.graph.aggregation import sum_messages
 from pyg_ext.ops.graph.attention import node_scores, softmax_and_sum
+from pyg_ext.ops.segment.matmul import multiply_segments
 from tests.kernels.test_parity import check, check_aggregate, check_attention, check_sequences, edges_of, segments_of
+from tests.nn import test_relations as relations
+from tests.nn.twins import assert_same
 from tests.support import FORMS, SMALL_SHAPE, assert_agree, random_edges, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +28,7 @@ GRAPH = random_edges(9, 40, 7), 9, 7
 ALL, NONE = [True] * 5, [False] * 5
 SHAPES = [(1, 1), (2, 2), (5, 12), (40, 4), (2, 130), (1, 1026)]
 DTYPES = [torch.float32, torch.float64, torch.float16]
+PRODUCTS = [((1, 1), torch.float32), ((70, 67), torch.float32), ((17, 5), torch.float64), ((16, 32), torch.float16)]
 
 
 @pytest.fixture
@@ -62,7 +69,7 @@ def test_any_shape(device, shape):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_rows_that_are_merged_in_several_rounds(device, dtype):
-    pieces = routing.load_kernels("cuda").pieces
+    pieces = routing.load_kernels("cuda").language.pieces
     with mock.patch.multiple(pieces, MIN_LENGTH=2, MAX_LENGTH=2), poisoned_memory():
         graph = GRAPH[0].clone(), 9, 7  # not yet cached
         rows = edges_of(graph, False, device).graph(routing.load_kernels("cuda")).by_target
@@ -70,6 +77,38 @@ def test_rows_that_are_merged_in_several_rounds(device, dtype):
         # Without returned weights, the additive form takes its shorter backward.
         options = {torch.float32: NONE, torch.float64: ALL, torch.float16: [True] * 4 + [False]}[dtype]
         check_everything(graph, SMALL_SHAPE, device, dtype, [options])
+
+
+def check_segment_matmul(graph, shape, device, dtype=torch.float32):
+    for by_ptr in (False, True):
+        segments = segments_of(graph, by_ptr, device)
+        shapes = [(segments.num_edge_ids, shape[0]), (segments.num_rows, *shape)]
+        check(functools.partial(multiply_segments, segments), shapes, device, dtype)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), PRODUCTS, ids=str)
+def test_segment_matmul(device, shape, dtype):
+    """One segment is empty, and one has several pieces, which are merged in several rounds."""
+    kernels = routing.load_kernels("cuda")
+    with (
+        mock.patch.object(kernels.segment_products, "SUMMED_ROWS", 35),
+        mock.patch.object(kernels.language.pieces, "MAX_LENGTH", 2),
+        poisoned_memory(),
+    ):
+        check_segment_matmul((random_edges(9, 200, 4), 9, 4), shape, device, dtype)
+        check_segment_matmul((random_edges(9, 0, 2), 9, 2), shape, device, dtype)
+
+
+def test_relations_take_the_segment_kernels_only_when_asked(device):
+    kernels, (edge_index, nodes, _) = routing.load_kernels("cuda"), GRAPH
+    inputs = torch.randn(nodes, 16, device=device), edge_index.to(device), relations.types(40).to(device)
+    for route, aggr in itertools.product(("auto", "fused"), ("mean", "max")):
+        layers = relations.twins(pyg.RGCNConv(16, 16, relations.RELATIONS, num_blocks=2, aggr=aggr).to(device))
+        with mock.patch.object(kernels, "segment_matmul", wraps=kernels.segment_matmul) as product:
+            assert_same(*layers, *inputs, routes=[route])
+        assert product.called == (route == "fused" or routing.GPU_GENERATES_BY_DEFAULT)
+    layers = [layer.to(device) for layer in relations.hgt_twins()]
+    relations.check_hgt(*layers, *relations.typed_graph(relations.EDGE_TYPES, device=device), ["auto", "fused"])
 
 
 def test_sequences_with_padding(device):

@@ -43,7 +43,7 @@ def kernels():
 
 def short_pieces(length=8):
     """Small hubs are then cut. Shorter still, they are merged in several rounds."""
-    return mock.patch.multiple(kernels().pieces, MIN_LENGTH=length, MAX_LENGTH=length)
+    return mock.patch.multiple(kernels().language.pieces, MIN_LENGTH=length, MAX_LENGTH=length)
 
 
 @contextmanager
@@ -62,10 +62,10 @@ def launches():
 
     def noting(kernel, *arguments, **options):
         names.add(kernel.__name__)
-        kernels().launching.launch(kernel, *arguments, **options)
+        kernels().language.launch.launch(kernel, *arguments, **options)
 
     with ExitStack() as stack:
-        for module in (kernels().programs, kernels().aggregation):
+        for module in (kernels().generated.programs, kernels().aggregation):
             stack.enter_context(mock.patch.object(module, "launch", noting))
         stack.enter_context(mock.patch.object(eager, "run_program", side_effect=AssertionError("not a kernel")))
         yield names
@@ -127,7 +127,7 @@ def test_every_kind_of_step(device, case):
     like = torch.empty(0, dtype=torch.promote_types(dtype, torch.float32), device=device)
     with (
         short_pieces(),
-        mock.patch.object(kernels().programs, "_MAX_SHARES", 2),
+        mock.patch.object(kernels().generated.programs, "_MAX_SHARES", 2),
     ):
         program, operands = every_kind_of_step(grid, walk, device, dtype)
         with poisoned_memory():

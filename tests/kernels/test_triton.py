@@ -27,6 +27,8 @@ from pyg_ext.ops.base import operation
 from tests.kernels import test_cuda_kernels as corners
 from tests.kernels import test_cuda_programs as programs
 from tests.kernels import test_parity as parity
+from tests.kernels import test_selftest as self_tests
+from tests.ops import test_segment_matmul as products
 from tests.support import SMALL_SHAPE, assert_agree, random_edges
 
 pytestmark = [
@@ -94,10 +96,20 @@ def test_rows_that_are_merged_in_several_rounds(interpreted, dtype):
     interpreted(corners.test_rows_that_are_merged_in_several_rounds, CPU, dtype)
 
 
+@pytest.mark.parametrize("case", corners.PRODUCTS, ids=str)
+def test_segment_matmul(interpreted, case):
+    interpreted(corners.test_segment_matmul, CPU, *case)
+
+
+def test_higher_derivatives_of_segment_matmul(interpreted):
+    interpreted(products.test_higher_derivatives_run_on_the_kernels, CPU)
+
+
 @pytest.mark.parametrize(
     "test",
     [
         corners.test_nothing_to_do,
+        corners.test_relations_take_the_segment_kernels_only_when_asked,
         corners.test_sequences_with_padding,
         corners.test_strided_and_mixed_inputs,
         corners.test_hidden_and_infinite_values_stay_in_their_rows,
@@ -170,9 +182,14 @@ def test_the_self_test_admits_a_card_and_only_its_success_is_kept(interpreted, t
     interpreted(admit_a_new_card, tmp_path, dtype)
 
 
+@pytest.mark.parametrize("name", self_tests.GRAPH_KERNELS)
+def test_a_broken_kernel_fails_the_self_test(interpreted, name):
+    interpreted(self_tests.test_a_broken_kernel_fails, name, 1.01)
+
+
 def admit_generated_kernels(cache):
-    functions = routing.load_kernels("cuda").functions.FUNCTIONS
-    forget = routing.load_kernels("cuda").schedules.kernel_of.cache_clear
+    functions = routing.load_kernels("cuda").generated.functions.FUNCTIONS
+    forget = routing.load_kernels("cuda").generated.schedules.kernel_of.cache_clear
     with a_card((9, 0), cache) as verdict:  # where the hand-written kernels may need no test
         with mock.patch.dict(functions, tanh="{0}"):
             forget()
@@ -215,7 +232,7 @@ def compiling_for(capability):
             get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
-    built, launch = [], kernels.launching.launch
+    built, launch = [], kernels.language.launch.launch
 
     def compile_only(kernel, programs, warps, *arguments, **options):
         def run(*arguments, **options):
@@ -225,7 +242,7 @@ def compiling_for(capability):
 
     with ExitStack() as stack:
         for module in cuda_modules():
-            if module is not kernels.launching and hasattr(module, "launch"):
+            if module is not kernels.language.launch and hasattr(module, "launch"):
                 stack.enter_context(mock.patch.object(module, "launch", compile_only))
         stack.enter_context(programs.short_pieces(2))
         yield built
@@ -242,6 +259,7 @@ def compile_everything(capability, dtype, shape):
     kernels = routing.load_kernels("cuda")
     with mock.patch.object(parity, "assert_agree"), compiling_for(capability) as built:
         corners.check_everything((corners.GRAPH[0].clone(), 9, 7), shape, CPU, dtype)
+        corners.check_segment_matmul(corners.GRAPH, (8 * shape[0], 8 * shape[1]), CPU, dtype)
         kernels.dropout(torch.ones(3, dtype=dtype), Dropout(0.5, torch.tensor([1, 2])))
     assert all(compiled.metadata.enable_fp_fusion for _, compiled in built)
     # Only a kernel that is launched has arguments to keep from being specialised on.

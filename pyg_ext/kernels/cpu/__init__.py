@@ -11,7 +11,15 @@ from pyg_ext.kernels.cpu.norm_act import (
     activate_sums,
     moments,
 )
-from pyg_ext.kernels.cpu.products import MIN_MATMUL_WORK, column_sums, matmul, segment_dots, segment_dots_backward
+from pyg_ext.kernels.cpu.products import (
+    MIN_MATMUL_WORK,
+    column_sums,
+    matmul,
+    outer_sums,
+    segment_dots,
+    segment_dots_backward,
+)
+from pyg_ext.kernels.cpu.products import times_own_matrix as segment_matmul
 from pyg_ext.kernels.cpu.segment.argmax import segment_argmax
 from pyg_ext.kernels.cpu.segment.attention import attention
 from pyg_ext.kernels.cpu.segment.attention_backward import attention_backward
@@ -39,11 +47,13 @@ __all__ = [
     "inverse_counts",
     "matmul",
     "moments",
+    "outer_sums",
     "run_program",
     "scatters",
     "segment_argmax",
     "segment_dots",
     "segment_dots_backward",
+    "segment_matmul",
     "segment_softmax",
     "segment_softmax_backward",
     "segment_sums",

@@ -1,5 +1,7 @@
 """Matrix products: a layer's projection, and one product for each segment."""
 
+import sys
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +15,14 @@ from pyg_ext.kernels.cpu.language.rows import Implicit, Rows, plan_rows, share
 from pyg_ext.kernels.cpu.language.threads import count_parts
 from pyg_ext.kernels.cpu.language.tiles import prefetch
 from pyg_ext.kernels.cpu.segment.scores import fetch_row, head_dots
+from pyg_ext.kernels.cpu.sparse_factor import sparse_product
 
 # On these processors MKL, which torch calls, leaves AVX-512 unused and runs at under half the speed.
 _OWN_MATMUL = HAS_AVX512 and HOST[1].startswith("znver") and torch.backends.mkl.is_available()
+# Zen 4 runs AVX-512 in two halves, so there MKL is at the peak already once a product is wide and deep.
+_MAX_OWN_SIDE = 128 if HOST[1] == "znver4" else sys.maxsize
 MIN_MATMUL_WORK = 2**21 if _OWN_MATMUL else 2**23
+_LARGE_SEGMENT_WORK = 2**24  # multiplications, on average
 _PANEL_BYTES = 256 if HAS_AVX512 else 64  # six rows of this, and the operands, fill the registers
 _ROWS_PER_BLOCK = 96
 _DEPTH_PER_BLOCK = 128
@@ -49,19 +55,20 @@ def _panels(like: Tensor) -> Layout:
     return tiling(like.dtype, 1, like.size(-1), tile_bytes=_PANEL_BYTES).full
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    if out is None and (product := sparse_product(left, right, bias)) is not None:
+        return product
     (height, depth), width, dtype = left.shape, right.size(1), left.dtype
-    if not _OWN_MATMUL or min(height, width) <= _MAX_THIN:
-        out = empty(dtype, height, width)
+    out = empty(dtype, height, width) if out is None else out
+    if not _OWN_MATMUL or min(height, width) <= _MAX_THIN or min(depth, width, 8 * height) > _MAX_OWN_SIDE:
         return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
     parts = count_parts(height * depth * width // 16)
     if depth <= 4 * height * max(width // 1024, 1) or bias is not None:
-        out = empty(dtype, height, width)
         _by_rows(parts, parts, height, depth, Implicit(), _described(left, right, bias, out))
         return out
     sums = empty(dtype, parts, height, width)
     _by_depth(parts, parts, height, depth, Implicit(), _described(left, right, None, sums))
-    return sums.sum(0)
+    return torch.sum(sums, 0, out=out)
 
 
 @kernel
@@ -119,12 +126,23 @@ def segment_dots_backward(rows: Csr, query: Tensor, key: Tensor, grad: Tensor) -
     return outer_sums(rows, grad, key), times_own_matrix(rows, grad, query)
 
 
-def times_own_matrix(rows: Csr, elements: Tensor, matrices: Tensor) -> Tensor:
-    """Each of `elements [T, K]` times its segment's one of `matrices [segments, K, W]`, as `[T, W]`."""
-    _, depth, width = matrices.shape
-    out, walk = empty(elements.dtype, elements.size(0), width), plan_rows(rows, depth * width // 16).rows
-    _times_own_matrix(walk.parts, walk, depth, Implicit(), _described(elements, matrices, None, out))
+def times_own_matrix(rows: Csr, x: Tensor, weight: Tensor) -> Tensor:
+    _, depth, width = weight.shape
+    out = empty(x.dtype, x.size(0), width)
+    if large := _large_segments(rows, depth * width):
+        for segment, span in enumerate(large):
+            matmul(x[span], weight[segment], out=out[span])
+    else:
+        walk = plan_rows(rows, depth * width // 16).rows
+        _times_own_matrix(walk.parts, walk, depth, Implicit(), _described(x, weight, None, out))
     return out
+
+
+def _large_segments(rows: Csr, work: int) -> list[slice]:
+    """The rows of each, if they are consecutive, and so many that all threads should take one segment at a time."""
+    if rows.edge is not None or rows.num_entries * work < _LARGE_SEGMENT_WORK * rows.num_rows:
+        return []
+    return [slice(*ends) for ends in pairwise(rows.ptr.tolist())]
 
 
 @kernel
@@ -135,8 +153,12 @@ def _times_own_matrix(part: int, rows: Rows, depth: int, same: Any, product: _Pr
 
 
 def outer_sums(rows: Csr, left: Tensor, right: Tensor) -> Tensor:
-    """`left.T @ right` over each segment's rows of `left [T, K]` and `right [T, W]`, as `[segments, K, W]`."""
     height, width = left.size(1), right.size(1)
+    if large := _large_segments(rows, height * width):
+        out = empty(left.dtype, rows.num_rows, height, width)
+        for segment, span in enumerate(large):
+            matmul(left[span].t(), right[span], out=out[segment])
+        return out
     plan = plan_rows(rows, height * width // 16)
     out = plan.result(left.dtype, height, width)
     _outer_sums(plan.rows.parts, plan.rows, height, Implicit(), _described(left.t(), right, None, out))

@@ -12,6 +12,7 @@ from pyg_ext.kernels.cuda.dropout_hash import dropout
 from pyg_ext.kernels.cuda.gat_scores import node_scores, node_scores_backward
 from pyg_ext.kernels.cuda.generated.programs import empty_like, finishes, run_program, scatters
 from pyg_ext.kernels.cuda.products import column_sums, segment_dots, segment_dots_backward
+from pyg_ext.kernels.cuda.segment_products import outer_sums, segment_matmul
 from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
 from pyg_ext.kernels.cuda.softmax_sum.backward import attention_backward
 from pyg_ext.kernels.cuda.softmax_sum.forward import attention
@@ -34,10 +35,12 @@ __all__ = [
     "inverse_counts",
     "node_scores",
     "node_scores_backward",
+    "outer_sums",
     "run_program",
     "scatters",
     "segment_dots",
     "segment_dots_backward",
+    "segment_matmul",
     "segment_softmax",
     "segment_softmax_backward",
     "segment_sums",

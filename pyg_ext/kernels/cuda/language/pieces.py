@@ -55,12 +55,13 @@ def _plan(rows: Csr) -> Plan:
     if longest <= MAX_LENGTH and rows.num_rows * longest <= _FEW_STEPS:
         return Plan(rows.ptr, rows.num_rows, longest)
     limit = min(max(rows.num_entries // _PIECES_TO_FILL_A_GPU, MIN_LENGTH), MAX_LENGTH)
-    plan = _cut(torch.arange(rows.num_rows, device=lengths.device), lengths, limit)
+    plan = cut_rows(torch.arange(rows.num_rows, device=lengths.device), lengths, limit)
     publish(plan.table)
     return plan
 
 
-def _cut(row_ids: Tensor, lengths: Tensor, limit: int) -> Plan:
+def cut_rows(row_ids: Tensor, lengths: Tensor, limit: int) -> Plan:
+    """Pieces of at most `limit` entries, and at least one for each row."""
     counts = ((lengths + limit - 1) // limit).clamp_(min=1)
     owner = torch.repeat_interleave(counts)
     position = torch.arange(owner.size(0), device=owner.device)
@@ -77,7 +78,7 @@ def _cut(row_ids: Tensor, lengths: Tensor, limit: int) -> Plan:
         return Plan(table, table.size(0))
     heavy = (counts > 1).nonzero().squeeze(1)
     num_slots = owner.size(0) - lengths.size(0) + heavy.size(0)
-    return Plan(table, table.size(0), -1, num_slots, _cut(row_ids[heavy], counts[heavy], MAX_LENGTH))
+    return Plan(table, table.size(0), -1, num_slots, cut_rows(row_ids[heavy], counts[heavy], MAX_LENGTH))
 
 
 class Pieces(NamedTuple):

@@ -1,0 +1,1 @@
+"""Layers for typed nodes and edges, which `accelerate` puts in place of PyG's."""
