@@ -2,6 +2,7 @@
 
 from pyg_ext.kernels.cpu.csr import build_graph, compress, fingerprint, group, inverse_counts, unchanged
 from pyg_ext.kernels.cpu.dropout_hash import dropout
+from pyg_ext.kernels.cpu.generated.accumulation import accumulate
 from pyg_ext.kernels.cpu.generated.programs import finishes, run_program, scatters, segment_sums
 from pyg_ext.kernels.cpu.language.memory import empty_like
 from pyg_ext.kernels.cpu.norm_act import (
@@ -30,6 +31,7 @@ HAS_OWN_BODIES = False
 __all__ = [
     "HAS_OWN_BODIES",
     "MIN_MATMUL_WORK",
+    "accumulate",
     "activate",
     "activate_backward",
     "activate_backward_in_place",

@@ -10,7 +10,7 @@ from pyg_ext.kernels.cuda.checksum import fingerprint, unchanged
 from pyg_ext.kernels.cuda.csr import build_graph, group, inverse_counts
 from pyg_ext.kernels.cuda.dropout_hash import dropout
 from pyg_ext.kernels.cuda.gat_scores import node_scores, node_scores_backward
-from pyg_ext.kernels.cuda.generated.programs import empty_like, finishes, run_program, scatters
+from pyg_ext.kernels.cuda.generated.programs import accumulate, empty_like, finishes, run_program, scatters
 from pyg_ext.kernels.cuda.products import column_sums, segment_dots, segment_dots_backward
 from pyg_ext.kernels.cuda.segment_products import outer_sums, segment_matmul
 from pyg_ext.kernels.cuda.softmax import segment_softmax, segment_softmax_backward
@@ -21,6 +21,7 @@ HAS_OWN_BODIES = True
 
 __all__ = [
     "HAS_OWN_BODIES",
+    "accumulate",
     "aggregate",
     "attention",
     "attention_backward",
