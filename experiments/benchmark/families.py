@@ -6,15 +6,17 @@ out = module(x, edge_index, *layer.extras(x, edge_index))
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
 from torch_geometric import nn as pyg
-from torch_geometric.utils import degree, softmax
+from torch_geometric.nn.models.schnet import GaussianSmearing, InteractionBlock
+from torch_geometric.utils import degree, scatter, softmax
 
-HEADS, EDGE_TYPES = 4, 5
+HEADS, EDGE_TYPES, CUTOFF = 4, 5, 10.0
 
 
 class NormalizedSum(pyg.MessagePassing):
@@ -102,6 +104,96 @@ class IndexedAttention(nn.Module):
         return (total / (x.new_zeros(len(x), HEADS, 1).index_add_(0, target, weights) + 1e-6)).flatten(1)
 
 
+def mlp(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    layers = [each for pair in pairwise(widths) for each in (nn.Linear(*pair), activation())]
+    return nn.Sequential(*layers[:-1])
+
+
+class MeshLayer(pyg.MessagePassing):
+    """MeshGraphNet's (Pfaff et al. 2021). It returns the edges' features too."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(aggr="sum")
+        self.on_edges = nn.Sequential(mlp(3 * width, width, width, width), nn.LayerNorm(width))
+        self.on_nodes = nn.Sequential(mlp(2 * width, width, width, width), nn.LayerNorm(width))
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> tuple[Tensor, Tensor]:
+        edge_attr = self.edge_updater(edge_index, x=x, edge_attr=edge_attr)
+        received = self.propagate(edge_index, edge_attr=edge_attr, size=(len(x), len(x)))
+        return x + self.on_nodes(torch.cat([x, received], 1)), edge_attr
+
+    def edge_update(self, x_i: Tensor, x_j: Tensor, edge_attr: Tensor) -> Tensor:
+        return edge_attr + self.on_edges(torch.cat([x_i, x_j, edge_attr], 1))
+
+    def message(self, edge_attr: Tensor) -> Tensor:
+        return edge_attr
+
+
+class EquivariantLayer(nn.Module):
+    """EGNN's (Satorras et al. 2021). It moves the points too."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.on_edges = nn.Sequential(mlp(2 * width + 1, width, width, activation=nn.SiLU), nn.SiLU())
+        self.pull = mlp(width, width, 1, activation=nn.SiLU)
+        self.on_nodes = mlp(2 * width, width, width, activation=nn.SiLU)
+
+    def forward(self, x: Tensor, edge_index: Tensor, pos: Tensor) -> tuple[Tensor, Tensor]:
+        source, target = edge_index
+        offset = pos[target] - pos[source]
+        messages = self.on_edges(torch.cat([x[target], x[source], offset.square().sum(1, keepdim=True)], 1))
+        pos = pos + scatter(offset * self.pull(messages), target, 0, len(x), "mean")
+        return x + self.on_nodes(torch.cat([x, scatter(messages, target, 0, len(x))], 1)), pos
+
+
+class MetaEdges(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.network = mlp(3 * width, width, width)
+
+    def forward(self, source: Tensor, target: Tensor, edge_attr: Tensor, u: None, batch: None) -> Tensor:
+        return self.network(torch.cat([source, target, edge_attr], 1))
+
+
+class MetaNodes(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.on_edges, self.on_nodes = mlp(2 * width, width, width), mlp(2 * width, width, width)
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor, u: None, batch: None) -> Tensor:
+        messages = self.on_edges(torch.cat([x[edge_index[0]], edge_attr], 1))
+        return self.on_nodes(torch.cat([x, scatter(messages, edge_index[1], 0, len(x), "mean")], 1))
+
+
+class WithPoints(nn.Module):
+    """A layer that takes the positions before the edges."""
+
+    def __init__(self, conv: nn.Module) -> None:
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x: Tensor, edge_index: Tensor, pos: Tensor) -> Tensor:
+        return self.conv(x, pos, edge_index)
+
+
+class Forces(nn.Module):
+    """Three of SchNet's interactions, which return the gradient of their energy by the positions."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.expansion = GaussianSmearing(0, CUTOFF, 50)
+        self.blocks = nn.ModuleList(InteractionBlock(width, 50, width, CUTOFF) for _ in range(3))
+        self.energy = mlp(width, width // 2, 1, activation=nn.SiLU)
+
+    def forward(self, x: Tensor, edge_index: Tensor, pos: Tensor) -> Tensor:
+        pos = pos.detach().requires_grad_()
+        distance = ((pos[edge_index[0]] - pos[edge_index[1]]).square().sum(1) + 1e-6).sqrt()
+        expanded = self.expansion(distance)
+        for block in self.blocks:
+            x = x + block(x, edge_index, distance, expanded) / 32
+        return -torch.autograd.grad(self.energy(x).sum(), pos, create_graph=True)[0]
+
+
 class OneType(nn.Module):
     """A layer for typed graphs, on a graph with one type of node and one of edge."""
 
@@ -127,6 +219,20 @@ def edge_types(x: Tensor, edge_index: Tensor) -> tuple[Tensor]:
     return (torch.randint_like(edge_index[0], EDGE_TYPES),)
 
 
+def few_edge_features(x: Tensor, edge_index: Tensor) -> tuple[Tensor]:
+    return (x.new_empty(edge_index.size(1), 4).normal_(),)
+
+
+def positions(x: Tensor, edge_index: Tensor) -> tuple[Tensor]:
+    return (x.new_empty(len(x), 3).normal_(),)
+
+
+def narrow_nn_conv(width: int) -> nn.Module:
+    """At width 64, stock's matrices for each edge would take 8 GB on the smaller graph."""
+    conv = pyg.NNConv(16, 16, mlp(4, 32, 16 * 16), "mean")
+    return pyg.Sequential("x, edges, attr", [(nn.Linear(width, 16), "x -> x"), (conv, "x, edges, attr -> x")])
+
+
 class FirstLayer(nn.Module):
     """A layer that also takes the features from the start of its network."""
 
@@ -142,8 +248,8 @@ class AnyLayer(NamedTuple):
     family: str
     title: str
     build: Callable[[int], nn.Module]  # From the width.
-    extras: Callable[[Tensor, Tensor], tuple[Tensor, ...]] = lambda x, edge_index: ()  # They need no gradient.
-    scores_edges: bool = False  # Its result has a number for each edge, and not the shape of x.
+    extras: Callable[[Tensor, Tensor], tuple[Tensor, ...]] = lambda x, edge_index: ()
+    trains_extras: bool = False
 
 
 LAYERS = {
@@ -163,7 +269,7 @@ LAYERS = {
     "fa": AnyLayer("gate", "FAConv", lambda n: FirstLayer(pyg.FAConv(n))),
     "gate-subclass": AnyLayer("gate", "A subclass: ReLU of a neighbour plus an embedding", TypedRelu, edge_types),
     "gate-indexing": AnyLayer("gate", "Plain indexing: a mean weighted by sigmoid gates", IndexedGate),
-    "links": AnyLayer("gate", "Plain indexing: link scores", LinkScores, scores_edges=True),
+    "links": AnyLayer("gate", "Plain indexing: link scores", LinkScores),
     "transformer": AnyLayer(
         "softmax", f"TransformerConv, {HEADS} heads", lambda n: pyg.TransformerConv(n, n // HEADS, HEADS)
     ),
@@ -174,4 +280,26 @@ LAYERS = {
     "hgt": AnyLayer("softmax", f"HGTConv, {HEADS} heads, one type", lambda n: OneType(pyg.HGTConv, n)),
     "softmax-subclass": AnyLayer("softmax", f"A subclass: additive attention, {HEADS} heads", AdditiveAttention),
     "softmax-indexing": AnyLayer("softmax", f"Plain indexing: clamped dot products, {HEADS} heads", IndexedAttention),
+    "edge": AnyLayer("network", "EdgeConv", lambda n: pyg.EdgeConv(mlp(2 * n, n, n))),
+    "edge-norm": AnyLayer("network", "EdgeConv, batch norm", lambda n: pyg.EdgeConv(pyg.MLP([2 * n, n, n]))),
+    "pointnet": AnyLayer(
+        "network", "PointNetConv", lambda n: WithPoints(pyg.PointNetConv(mlp(n + 3, n, n))), positions
+    ),
+    "pointgnn": AnyLayer(
+        "network",
+        "PointGNNConv",
+        lambda n: WithPoints(pyg.PointGNNConv(mlp(n, n, 3), mlp(n + 3, n, n), mlp(n, n, n))),
+        positions,
+    ),
+    "pointtransformer": AnyLayer(
+        "network",
+        "PointTransformerConv",
+        lambda n: WithPoints(pyg.PointTransformerConv(n, n, mlp(3, n, n), mlp(n, n, n))),
+        positions,
+    ),
+    "nn": AnyLayer("network", "NNConv, 16 channels", narrow_nn_conv, few_edge_features),
+    "meta": AnyLayer("network", "MetaLayer", lambda n: pyg.MetaLayer(MetaEdges(n), MetaNodes(n)), edge_features, True),
+    "mesh": AnyLayer("network", "A subclass: MeshGraphNet's layer", MeshLayer, edge_features, True),
+    "egnn": AnyLayer("network", "Plain indexing: EGNN's layer", EquivariantLayer, positions, True),
+    "schnet": AnyLayer("force", "SchNet's three interactions, trained on forces", Forces, positions),
 }

@@ -49,14 +49,16 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
     for (step, place, reducer, empty), length in zip(program.outputs, lengths, strict=True):
         value, index = values[step].reshape(count, values[step].size(1) * values[step].size(2)), places[place]
         start = value.new_zeros(length, value.size(1))
-        if empty is None:
-            results.append(start.index_add(0, index, value))
-        else:
+        if empty is not None:
             fill = program.steps[empty]
             start = start + (fill.constant if fill.op == "constant" else numbers[fill.source])
-            results.append(
-                start.scatter_reduce(
-                    0, index[:, None].expand_as(value), value, REDUCERS[str(reducer)].in_torch, include_self=False
-                )
-            )
+        results.append(reduce_into(start, index, value, reducer or "sum"))
     return results
+
+
+def reduce_into(start: Tensor, index: Tensor, value: Tensor, reducer: str) -> Tensor:
+    """`start` is zeros for a sum. For any other reducer, it is what a row without edges gets."""
+    if reducer == "sum":
+        return start.index_add(0, index, value)
+    wide = index[:, None].expand_as(value)
+    return start.scatter_reduce(0, wide, value, REDUCERS[reducer].in_torch, include_self=False)

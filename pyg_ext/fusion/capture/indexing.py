@@ -33,6 +33,8 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
     ):
         raise Unfused
     if not (is_due or defers(data, ids.size(0), width)):
+        if ids.size(0) > num_rows and not is_gpu(ids.device) and defers(data, ids.size(0), 4 * WIDE):
+            tape.edge_counts.add(ids.size(0))  # a network may start from distances
         raise Unfused
     if is_gpu(ids.device) and not repays_sorting(ids, num_rows, width, is_due or current_route() == "fused"):
         stop = "sorting a new index makes the host wait, which a CUDA graph can't and a small call doesn't repay"

@@ -1,24 +1,28 @@
 """Rules for products of matrices.
 
 A linear map of a concatenation is split, and each part is mapped where that is cheapest. A product with a vector for
-each edge is an elementwise product and a sum.
+each edge is an elementwise product and a sum. What is left is a product over the edges, which starts a network.
 """
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, Lazy
-from pyg_ext.fusion.capture.rules import is_ordinary, register, steps_on
+from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.expression.columns import parts_of
-from pyg_ext.fusion.expression.rewrites import WIDE, as_products, is_wide, on_nodes, sum_of_products
-from pyg_ext.fusion.expression.values import Value, fold_inner, gather, repeat
+from pyg_ext.fusion.expression.rewrites import WIDE, as_products, is_wide, on_nodes, signed_terms, sum_of_products
+from pyg_ext.fusion.expression.values import Value, fold_inner, gather, linear, repeat, spread
 from pyg_ext.fusion.plan.index import Index
 from pyg_ext.fusion.plan.operands import Operand, copy_of, input_of
+from pyg_ext.fusion.plan.sweeps import takes_blocks
+from pyg_ext.fusion.routing import generates
 
 _MAX_COLUMNS = 16  # of edge features that a kernel multiplies itself
 
@@ -30,20 +34,40 @@ def _linear(tape: Tape, function: Function, input: Tensor, weight: Tensor, bias:
     if isinstance(input, Lazy) and not input.recording.value.per_edge:
         tape.materialize([input])
     if isinstance(input, Lazy):
+        tape.store_spent(input)
+    if isinstance(input, Lazy):
         value, axis = input.recording.value, input.recording.axis
-    elif input.dim() == 2 and input.size(0) in tape.edge_counts and _widens(weight.size(1), weight.size(0)):
-        value, axis = tape.watch.borrow(input, 0), 0
+    elif input.dim() == 2 and input.size(0) in tape.edge_counts and _is_worth_deferring(input, weight):
+        value, axis = tape.watch.borrow(input, 0, input.size(1) >= WIDE), 0
     else:
         return tape.linear(input, weight, bias)
-    blocks = [] if axis == input.dim() - 1 else _blocks(value, weight)
-    if not blocks or not all(_can_map(part, block) for part, block in blocks):
-        raise Unfused
     like = torch.empty(0, weight.size(1), dtype=input.dtype, device=input.device)
     dtype = torch.nn.functional.linear(like, weight, bias).dtype  # or torch's own error
+    if axis == input.dim() - 1:
+        raise Unfused
+    blocks = _blocks(value, weight)
+    result = _mapped(tape, _distributed(blocks) if dtype.itemsize >= 4 else blocks, bias, like)
+    return tape.wrap(result, (*input.shape[:-1], weight.size(0)), axis, dtype, input.device)
+
+
+def _mapped(tape: Tape, blocks: Sequence[tuple[Value, Tensor]], bias: Tensor | None, like: Tensor) -> Value:
+    if any(_needs_network(*block) for block in blocks) and not _allows_networks(
+        like, blocks[0][0].length, blocks[0][1]
+    ):
+        raise Unfused
     terms = [_Map(tape, block, None if at else bias, like).of(part) for at, (part, block) in enumerate(blocks)]
-    return tape.wrap(
-        functools.reduce(Value.__add__, terms), (*input.shape[:-1], weight.size(0)), axis, dtype, input.device
-    )
+    return functools.reduce(Value.__add__, terms)
+
+
+def _allows_networks(like: Tensor, num_edges: int, weight: Tensor) -> bool:
+    return generates(like.device) and takes_blocks(like.device, num_edges * max(weight.shape) * like.element_size())
+
+
+def _is_worth_deferring(input: Tensor, weight: Tensor) -> bool:
+    """For the ordinary features of edges."""
+    after, before = weight.shape
+    starts_network = min(before, after) >= WIDE and _allows_networks(input, input.size(0), weight)
+    return _widens(before, after) or starts_network
 
 
 def _is_plain_map(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -75,11 +99,28 @@ def _blocks(value: Value, weight: Tensor) -> list[tuple[Value, Tensor]]:
     return blocks
 
 
-def _can_map(part: Value, weight: Tensor) -> bool:
-    if on_nodes(part) is not None or not part.per_edge:
-        return True
-    is_one_vector = part.width == weight.size(1)
-    return not is_wide(part) or (is_one_vector and (weight.size(0) < WIDE or as_products(part) is not None))
+def _distributed(blocks: Sequence[tuple[Value, Tensor]]) -> list[tuple[Value, Tensor]]:
+    """Splits each sum of both ends into its terms, which the nodes can map.
+
+    Mapping first would lose the digits of a small difference. So what is subtracted must be a part of its own too, as
+    in `[x_i, x_j - x_i]`, where the result is no finer anyway.
+    """
+    split = [signed_terms(part) for part, _ in blocks]
+    alone = {terms[0][0] for terms in split if len(terms) == 1}
+    weights: dict[Value, Tensor] = {}
+    for (part, weight), terms in zip(blocks, split, strict=True):
+        is_free = all(on_nodes(term) is not None and (sign > 0 or term in alone) for term, sign in terms)
+        is_split = is_free and (len(terms) == 1 or _needs_network(part, weight))
+        for term, sign in terms if is_split else [(part, 1)]:
+            signed = weight if sign > 0 else -weight
+            weights[term] = weights[term] + signed if term in weights else signed
+    return list(weights.items())
+
+
+def _needs_network(part: Value, weight: Tensor) -> bool:
+    if not is_wide(part) or on_nodes(part) is not None:
+        return False
+    return not (part.width == weight.size(1) and (weight.size(0) < WIDE or as_products(part) is not None))
 
 
 class _Map:
@@ -93,22 +134,26 @@ class _Map:
         if is_one_vector and part.per_edge and (terms := as_products(part)):  # two maps in a row are one
             rows = torch.cat([self._tensor(row).to(self.like.dtype) for _, row in terms])
             return self._products([column for column, _ in terms], torch.nn.functional.linear(rows, self.weight))
-        if is_wide(part):  # each of the few results is a sum within the row
-            return self._plus_bias(
-                fold_inner(repeat(part, after * before) * self.tape.watch.borrow(self.weight, None), after)
-            )
+        if is_one_vector and is_wide(part) and after < WIDE:  # each of the few results is a sum within the row
+            return self._plus_bias(fold_inner(repeat(part, after * before) * self._shared(self.weight), after))
         if is_one_vector and _widens(before, after):
             stored = self._stored(part)
             columns = [Value("column", (stored,), stored.length, 1, (at,)) for at in range(before)]
             return self._products(columns, self.weight.t().clone(memory_format=torch.contiguous_format))
+        is_large = is_wide(part) or min(part.width, part.width // before * after) >= WIDE
+        if is_large and _allows_networks(self.like, part.length, self.weight):
+            return self._plus_bias(linear(part, self._shared(self.weight), (after, before)))
         return self._dense(part)
+
+    def _shared(self, tensor: Tensor) -> Value:
+        return self.tape.watch.borrow(tensor, None)
 
     def _products(self, columns: Sequence[Value | None], rows: Tensor) -> Value:
         shared = [input_of(Operand(row)) for row in rows.split(1)]
         return self._plus_bias(sum_of_products(list(zip(columns, shared, strict=True))))
 
     def _plus_bias(self, value: Value) -> Value:
-        return value if self.bias is None else value + self.tape.watch.borrow(self.bias, None)
+        return value if self.bias is None else value + repeat(self._shared(self.bias), value.width)
 
     def _dense(self, value: Value) -> Value:
         if isinstance(value.detail, Operand) and self.weight.requires_grad and torch.is_grad_enabled():
@@ -147,7 +192,36 @@ def _matmul(tape: Tape, function: Function, input: Tensor, other: Tensor) -> Ten
     equation = f"{batch}ij,j->{batch}i" if other.dim() == 1 else f"{batch}ij,{batch}jk->{batch}ik"
     if input.size(-1) != other.size(0 if other.dim() == 1 else -2):  # einsum would broadcast
         raise Unfused
-    return _einsum(tape, function, equation, input, other)
+    product = _by_own_matrix(tape, input, other)
+    return _einsum(tape, function, equation, input, other) if product is None else product
+
+
+def _by_own_matrix(tape: Tape, input: Tensor, other: Tensor) -> Tensor | None:
+    """`x M`, where each edge's matrix is a linear map of a vector `h`, as in `NNConv`.
+
+    That is one linear map of `x ⊗ h`, which can move behind a sum.
+    """
+    if not (isinstance(input, Lazy) and isinstance(other, Lazy) and other.dim() == 3 and input.dtype == other.dtype):
+        return None
+    (length, before, after), x = other.shape, input.recording.value
+    if input.shape != (length, 1, before) or input.recording.axis or other.recording.axis or not is_wide(x):
+        return None
+    terms, signs = zip(*signed_terms(other.recording.value), strict=True)
+    maps = [term for term in terms if term.op == "linear" and term.matrix_shape[0] == term.width]
+    biases = [term for term in terms if term.length == 1 and term.op == "input"]
+    if len(maps) != 1 or len(biases) != len(terms) - 1 or min(signs) < 0 or internals.is_any_autocast_enabled():
+        return None
+    h, weight = maps[0].args
+    if before * h.width > MAX_WIDTH or not isinstance(weight.detail, Operand):
+        return None
+
+    def transposed(row: Value) -> Tensor:
+        return cast(Operand, row.detail).tensor.view(before, after, -1).transpose(0, 1).reshape(after, -1)
+
+    pairs = spread(x, before * h.width) * repeat(h, before * h.width)
+    blocks = [(pairs, transposed(weight)), *((x, transposed(bias)) for bias in biases)]
+    result = _mapped(tape, blocks, None, torch.empty(0, dtype=input.dtype, device=input.device))
+    return tape.wrap(result, (length, 1, after), 0, input.dtype, input.device)
 
 
 @register("mm", starts=True)

@@ -1,6 +1,8 @@
 """Rules for normalisations, written mostly in functions that have rules."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,8 +13,11 @@ from pyg_ext.fusion.capture.rules import is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.expression.columns import by_parts
 from pyg_ext.fusion.expression.rewrites import is_wide
-from pyg_ext.fusion.expression.values import Value, apply, detach, total
+from pyg_ext.fusion.expression.values import Value, apply, detach, known, total
 from pyg_ext.fusion.plan.operands import Operand, input_of
+from pyg_ext.fusion.routing import is_gpu
+
+_MAX_SQUARED_OFFSET = 16  # in variances
 
 
 @register(functional.normalize)
@@ -95,28 +100,33 @@ def _batch_norm(
             tape, step(torch.mul, step(torch.sub, input, running[0]), (running[1] + eps).rsqrt()), weight, bias
         )
 
-    def averaged(formula: Callable[..., Value], *operands: Value) -> Tensor:
-        sums = by_parts(lambda *parts: total(detach(formula(*parts))), operands)
-        return tape.evaluate([sums], torch.empty(0, dtype=input.dtype, device=input.device))[0] / count
-
-    def standardized(x: Value, centre: Value) -> Value:
-        """The mean is known, but has a gradient too. Moments about it lose no digits, and share one pass."""
-        x = x - centre
-        offset = total(x) / count
-        return (x - offset) * (1 / apply("sqrt", total(x * x) / count - offset * offset + eps))
-
     value, count = input.recording.value, input.size(0)
     tape.check(value * value, input.device)  # before any of it is computed
-    mean = averaged(lambda x: x, value)
-    centre = input_of(Operand(mean))
-    result = tape.wrap(by_parts(standardized, [value, centre]), input.shape, 0, input.dtype, input.device)
-    scaled = _affine(tape, result, weight, bias)
+    like = torch.empty(0, dtype=input.dtype, device=input.device)
+    centre = input_of(Operand(like.new_zeros(1, value.width, dtype=torch.promote_types(like.dtype, torch.float32))))
+    for is_last in (False, True):
+        sums = [by_parts(functools.partial(_moment, power), [value, centre]) for power in (1, 2)]
+        first, second = tape.evaluate(list(map(detach, sums)), like)
+        offset, origin = first / count, cast(Operand, centre.detail).tensor
+        mean, variance = origin + offset, second / count - offset * offset
+        # Moments about a far point lose digits, so they are taken again. On a GPU, a look would make the host wait.
+        if is_last or (not is_gpu(input.device) and bool((offset * offset <= _MAX_SQUARED_OFFSET * variance).all())):
+            break
+        centre = input_of(Operand(mean))
+    shift, square = (known(each, input_of(Operand(x))) / count for each, x in zip(sums, (first, second), strict=True))
+    scale = 1 / apply("sqrt", square - shift * shift + eps)
+    standardized = by_parts(lambda x, centre, shift, scale: (x - centre - shift) * scale, [value, centre, shift, scale])
+    scaled = _affine(tape, tape.wrap(standardized, input.shape, 0, input.dtype, input.device), weight, bias)
     if running:
-        variance = averaged(lambda x, centre: (x - centre) * (x - centre), value, centre) * (count / (count - 1))
+        variance = variance * (count / (count - 1))
         tape.watch.release(running)
         for old, new in zip(running, (mean, variance), strict=True):
             old.data.lerp_(new[0].to(old.dtype), momentum)  # as in torch, which leaves their versions alone
     return scaled
+
+
+def _moment(power: int, x: Value, centre: Value) -> Value:
+    return total(x - centre if power == 1 else (x - centre) * (x - centre))
 
 
 def _affine(tape: Tape, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, broadcast_columns, column_numbers, register, row_shape, value_of
 from pyg_ext.fusion.capture.tape import Tape, Unfused, twin_of
 from pyg_ext.fusion.expression.columns import by_parts, select, sum_columns
-from pyg_ext.fusion.expression.values import Value, apply, join, stretch, where
+from pyg_ext.fusion.expression.values import Value, apply, join, stretch, walk, where
 
 _VIEWS = (
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "broadcast_to", "contiguous"),
@@ -144,9 +144,17 @@ def _join(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 
     new_axis = axis + (stacks and dim <= axis)
     shapes = tuple(row_shape(x.shape, axis) for x in tensors)
     row, columns = _joined(function, shapes, dim - (dim > new_axis))
+    for x in tensors:
+        if isinstance(x, Lazy) and _is_encoded(x.recording.value):
+            tape.materialize([x])
     parts = [stretch(value_of(tape, x, x.shape, axis, lead.device, True), length) for x in tensors]
     shape = (*row[:new_axis], length, *row[new_axis:])
     return tape.wrap(select(join(parts), columns), shape, new_axis, dtype, lead.device)
+
+
+def _is_encoded(value: Value) -> bool:
+    """Whether a network has made it from edge features alone. Every later layer is likely to read those."""
+    return value.in_network and all(part.op != "gather" for part in walk([value]))
 
 
 @functools.lru_cache(maxsize=256)

@@ -40,6 +40,7 @@ from pyg_ext.graph.cache import weak_key
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_NOTHING = number(0)
 
 
 class Unfused(Exception):
@@ -87,6 +88,7 @@ class Tape:
         self.edge_counts: set[int] = set()  # of the gathers so far
         self._holders: dict[Value, weakref.ref[Lazy]] = {}  # in order of age; views have none
         self._results = _Results()
+        self._spent = _Results()  # the products that have been computed; only its keys matter
         # Each dies with its lazy tensor, unless code that we could not see has tied a result to that.
         self.pendings: list[weakref.ref[Pending]] = []
 
@@ -160,6 +162,21 @@ class Tape:
             value = lazy.recording.value
             if value.requires_grad and not value.per_edge and (lazy.recording.base is not None or value.op == "join"):
                 materialize(lazy)
+
+    def store_spent(self, lazy: Lazy) -> None:
+        """Before a further linear map. A network that has run once would otherwise run again in every later layer."""
+        values = [lazy.recording.value]
+        for held in [lazy, *reversed(self._held_under(values))] if len(self._spent) else ():
+            if type(held) is Lazy and held.recording.value.op != "join" and self._is_spent(held.recording.value):
+                self.materialize([held])
+
+    def _is_spent(self, value: Value) -> bool:
+        """One product is cheap enough to repeat, as EGNN's messages have when they move the points too."""
+        return sum(part in self._spent and part not in self._results for part in self._network_of(value)) > 1
+
+    def _network_of(self, value: Value) -> list[Value]:
+        """What is computed row by row for `value`, and the stored values that this reads."""
+        return walk([value], self._results, lambda part: () if part.is_reduction or part.op == "gather" else part.args)
 
     def before_stock(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         for lazy in lazy_tensors((args, kwargs)):
@@ -236,13 +253,30 @@ class Tape:
                 group = [root, *self._siblings(root)]
                 values, like = [each.recording.value for each in group], max(map(_like, group), key=Tensor.element_size)
                 matrices = prepare(values, like, self._results, self._taps_under(values))()
+                for part in walk(values, self._results):
+                    if part.op == "linear" and part not in self._results:
+                        self._spent[part] = _NOTHING
                 for lazy, matrix in zip(group, matrices, strict=True):
                     self._settle(lazy, _shaped(matrix, lazy))
 
     def _materialize_under(self, values: Sequence[Value]) -> None:
-        for earlier in self._held_under(values):
+        held = self._held_under(values)
+        for earlier in held:
             if type(earlier) is Lazy and not _stays_lazy(earlier):
                 self._materialize(earlier)
+        last = next((lazy for lazy in reversed(held) if type(lazy) is Lazy and lazy.recording.value.in_network), None)
+        if last is not None and not any(map(is_wide, values)) and self._updates_edges(last.recording.value):
+            self.log.fused[f"a result of edges × {last.recording.value.width}"] = None
+            self._materialize(last)
+
+    def _updates_edges(self, value: Value) -> bool:
+        """Whether a network reads edge features as wide as its result, which is then likely to be their next state.
+
+        Storing it saves running the network twice. If it is not kept, it costs no more than those features do.
+        """
+        parts = [self._results.get(part, part) for part in self._network_of(value)]
+        stored = [part for part in parts if part.op == "input" and part.length == value.length]
+        return any(part.op == "linear" for part in parts) and any(part.width >= value.width for part in stored)
 
     def _siblings(self, root: Lazy) -> list[Lazy]:
         """Other reductions of the same gathers, which can share its passes."""

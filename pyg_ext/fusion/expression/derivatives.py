@@ -4,19 +4,16 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate
 
 from pyg_ext.fusion.expression import values
-from pyg_ext.fusion.expression.functions import DERIVATIVES, REDUCER_DERIVATIVES
+from pyg_ext.fusion.expression.functions import DERIVATIVES, PRODUCT_DERIVATIVES, REDUCER_DERIVATIVES
 from pyg_ext.fusion.expression.values import Value, join, number, reduce, stretch, take, total, walk
 
 _OPPOSITES = {"spread": "fold_inner", "repeat": "fold_outer", "fold_inner": "spread", "fold_outer": "repeat"}
 
 
-def gradients(
-    seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = (), afresh: bool = False
-) -> Mapping[Value, Value]:
+def gradients(seeds: Sequence[tuple[Value, Value]], kept: Container[Value] = ()) -> Mapping[Value, Value]:
     """The gradient of each input that has one, given pairs of a value and its gradient.
 
-    `kept` holds the second arguments of those taps that take their gradient. With `afresh`, a maximum or minimum
-    is found again, for a back end whose last bits may differ from those of the one that ran forward.
+    `kept` holds the second arguments of those taps that take their gradient.
     """
     found: dict[Value, Value] = {}
     columns: dict[Value, dict[int, Value]] = {}  # of an input, which are joined once all are known
@@ -37,10 +34,7 @@ def gradients(
                 parts, at = columns.setdefault(value.args[0], {}), value.columns[0]
                 parts[at] = parts[at] + grad if at in parts else grad
                 continue
-            basis = value
-            if afresh and value.op in ("max", "min"):  # `take` stores the candidates, so all passes see the same
-                basis = value.with_args([take(value.args[0], tuple(range(value.width))), value.args[1]])
-            for arg, part in zip(value.args, _of_arguments(basis, grad), strict=True):
+            for arg, part in zip(value.args, _of_arguments(value, grad), strict=True):
                 if part is not None and arg.requires_grad:
                     add(arg, part)
     for value, parts in columns.items():
@@ -54,6 +48,10 @@ def _of_arguments(value: Value, grad: Value) -> Sequence[Value | None]:
         return derivative(grad, value, *value.args)
     if op in ("copy", "total"):
         return (grad,)
+    if op == "known":
+        return grad, None
+    if derivative := PRODUCT_DERIVATIVES.get(op):
+        return derivative(grad, value.matrix_shape, *value.args)
     if op in _OPPOSITES:
         return (getattr(values, _OPPOSITES[op])(grad, first.width),)
     if op == "gather":

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from pyg_ext.fusion.expression.values import Value, apply, gather, reduce, where
+from pyg_ext.fusion.expression.values import Value, apply, gather, linear, matmul, outer, reduce, where
 
 # From the gradient of the result, the result and the arguments, to the gradient of each argument.
 Derivative = Callable[..., Sequence[Value | None]]
@@ -42,8 +42,16 @@ DERIVATIVES: dict[str, Derivative | None] = {
 }
 
 
+# Those of a product are products too.
+PRODUCT_DERIVATIVES: dict[str, Derivative] = {
+    "linear": lambda grad, shape, x, weight: (matmul(grad, weight, shape), outer(grad, x, shape)),
+    "matmul": lambda grad, shape, x, weight: (linear(grad, weight, shape), outer(x, grad, shape)),
+    "outer": lambda grad, shape, left, right: (linear(right, grad, shape), matmul(left, grad, shape)),
+}
+
+
 def _of_winner(grad: Value, y: Value, x: Value, empty: Value) -> tuple[Value, None]:
-    wins = apply("eq", x, gather(y, y.index))
+    wins = Value("wins", (x, gather(y, y.index)), y.index.length, y.width, (y.op, y.index))
     ties = reduce("sum", wins, y.index) + apply("eq", empty, y)
     return wins * gather(grad / ties, y.index), None
 

@@ -1,16 +1,21 @@
 """Rewrites of an expression that keep its numbers and save work, the same for every device."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from pyg_ext.fusion.expression.functions import DERIVATIVES
 from pyg_ext.fusion.expression.values import (
     IndexLike,
     Value,
     apply,
+    gather,
+    linear,
     number,
     reduce,
     repeat,
     spread,
+    take,
     walk,
     where,
 )
@@ -78,6 +83,57 @@ def _is_reduced(value: Value, index: IndexLike) -> bool:
     )
 
 
+def project_last(roots: Sequence[Value], shrinks: Callable[[IndexLike], bool]) -> list[Value]:
+    """Turns `Σ w (W x + b)` into `W Σ w x + b Σ w`, where an index `shrinks` many edges to fewer rows."""
+    values = walk(roots)
+    if not any(value.op == "linear" for value in values):
+        return list(roots)
+    uses = Counter([*roots, *(arg for value in values for arg in value.args)])
+    new: dict[Value, Value] = {}
+
+    def moved(value: Value, scale: Value, index: IndexLike) -> Value | None:
+        """The sum of `value` times the one column `scale`, if a map that nothing else uses can move behind it."""
+        args = value.args
+        if not value.in_network or uses[value] > 1:
+            return None
+        if value.op == "linear":
+            return linear(reduce("sum", _scaled(new[args[0]], scale), index), new[args[1]], value.matrix_shape)
+        if value.op in ("add", "sub") and any(sums := [moved(arg, scale, index) for arg in args]):
+            return apply(value.op, *[found or summed(arg, scale, index) for found, arg in zip(sums, args, strict=True)])
+        for term, factor in (args, args[::-1]) if value.op == "mul" else ():
+            if factor.op == "spread" and factor.args[0].width == 1:
+                return moved(term, _scaled(new[factor.args[0]], scale), index)
+        return None
+
+    def summed(value: Value, scale: Value, index: IndexLike) -> Value:
+        if value.length == 1:
+            return new[value] * reduce("sum", scale, index)
+        return reduce("sum", _scaled(new[value], scale), index)
+
+    for old in values:
+        new[old] = old.with_args([new[arg] for arg in old.args])
+        if old.op == "sum" and shrinks(old.index) and (total := moved(old.args[0], number(1), old.index)):
+            # The gradient of a row without edges may be NaN, and reaches no weight in stock.
+            new[old] = where(reduce("sum", number(1), old.index) > 0, total, 0)
+    return [new[root] for root in roots]
+
+
+def _scaled(value: Value, scale: Value) -> Value:
+    return value if (scale.op, scale.detail) == ("number", 1) else value * scale
+
+
+def find_winners_again(roots: Sequence[Value]) -> list[Value]:
+    """For a back end whose last bits may differ from those of the one that found a maximum or minimum."""
+    new: dict[Value, Value] = {}
+    for old in walk(roots):
+        value = new[old] = old.with_args([new[arg] for arg in old.args])
+        if value.op == "wins":
+            reducer, index = cast(tuple[str, IndexLike], value.detail)
+            stored = take(value.args[0], tuple(range(value.width)))  # so that all passes see the same
+            new[old] = value.with_args([stored, gather(reduce(reducer, stored, index), index)])
+    return [new[root] for root in roots]
+
+
 class _Gathers:
     def __contains__(self, value: object) -> bool:
         return isinstance(value, Value) and value.op == "gather"
@@ -98,6 +154,14 @@ def on_nodes(
         else:
             new[part] = Value(part.op, [new[arg] for arg in part.args], index.num_rows, part.width, part.detail)
     return new[value], index
+
+
+def signed_terms(value: Value, sign: int = 1) -> list[tuple[Value, int]]:
+    """What `value` is a sum or a difference of."""
+    if value.op in ("copy", "add", "sub", "neg") and all(arg.length == value.length for arg in value.args[:1]):
+        signs = {"sub": (sign, -sign), "neg": (-sign,)}.get(value.op, (sign, sign))
+        return [term for arg, own in zip(value.args, signs, strict=False) for term in signed_terms(arg, own)]
+    return [(value, sign)]
 
 
 def as_products(value: Value) -> list[tuple[Value | None, Value]] | None:

@@ -12,19 +12,26 @@ within a row are forgotten, so a view costs nothing, and a broadcast is an opera
 | `spread`, `repeat` | Each column several times; the whole row several times |
 | `fold_inner`, `fold_outer` | The sums that undo those two |
 | `join`, `take`, `put` | Rows side by side; the columns `detail`; their sum into those columns |
+| `linear`, `matmul` | `x Wᵀ` and `x W`, for a shared row that holds a matrix `W` of the shape `detail` |
+| `outer` | `aᵀ b`, as such a row |
 | `column` | One column of an input |
 | `noise` | Whole numbers below 2**24, drawn from a seed |
 | `copy` | The argument, perhaps for more rows |
 | `tap` | Its first argument. The second takes the gradient instead, if the user turns out to keep this value |
+| `known` | Its first argument, whose result is the second. It is differentiated, but not computed again |
+| `wins` | Whether its arguments are equal: a candidate, and the maximum or minimum that `detail` names |
 | Any other | That function of `functions.DERIVATIVES`, element by element |
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from operator import attrgetter
 from typing import Protocol, cast
 
 from pyg_ext.kernels.program import REDUCERS
 
-_WITHOUT_GRADIENT = ("detach", "lt", "le", "eq", "noise")
+_WITHOUT_GRADIENT = ("detach", "lt", "le", "eq", "wins", "noise")
+PRODUCTS = ("linear", "matmul", "outer")
+_ARGS = attrgetter("args")
 
 
 class IndexLike(Protocol):
@@ -43,6 +50,7 @@ class Value:
         "args",
         "depth",
         "detail",
+        "in_network",
         "length",
         "op",
         "per_edge",
@@ -61,13 +69,14 @@ class Value:
         self.trained: tuple[object, ...] = (detail,) if trained else ()
         for arg in args if self.requires_grad else ():
             self.trained = tuple(dict.fromkeys(self.trained + arg.trained)) if self.trained else arg.trained
-        self.per_edge: bool = op in ("gather", "column") or (
-            not self.is_reduction and any(arg.per_edge for arg in args)
-        )
+        row_wise = () if self.is_reduction or op in ("gather", "known") else args
+        # Whether its rows come from a product of matrices, which is too costly to compute at each use.
+        self.in_network: bool = op in ("linear", "matmul") or any(arg.in_network for arg in row_wise)
+        self.per_edge: bool = op in ("gather", "column", "linear") or any(arg.per_edge for arg in row_wise)
 
     @property
     def is_reduction(self) -> bool:
-        return self.op in REDUCERS or self.op == "total"
+        return self.op in REDUCERS or self.op in ("total", "outer")
 
     @property
     def index(self) -> IndexLike:
@@ -76,6 +85,10 @@ class Value:
     @property
     def columns(self) -> tuple[int, ...]:
         return cast(tuple[int, ...], self.detail)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return cast(tuple[int, int], self.detail)
 
     def with_args(self, args: Sequence["Value"]) -> "Value":
         return self if tuple(args) == self.args else Value(self.op, args, self.length, self.width, self.detail)
@@ -114,6 +127,11 @@ class Value:
         return apply("le", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+def placeholder(position: object, length: int, width: int, trained: bool = False) -> Value:
+    """An input that holds no tensor."""
+    return Value("input", (), length, width, position, trained)
 
 
 def number(value: float, width: int = 1) -> Value:
@@ -179,6 +197,23 @@ def total(value: Value) -> Value:
     return value if value.length == 1 else Value("total", (value,), 1, value.width)
 
 
+def linear(value: Value, weight: Value, shape: tuple[int, int]) -> Value:
+    """As in the other two products, a row of `value` may hold several vectors."""
+    return Value("linear", (value, weight), value.length, value.width // shape[1] * shape[0], shape)
+
+
+def matmul(value: Value, weight: Value, shape: tuple[int, int]) -> Value:
+    return Value("matmul", (value, weight), value.length, value.width // shape[0] * shape[1], shape)
+
+
+def outer(left: Value, right: Value, shape: tuple[int, int]) -> Value:
+    return Value("outer", (left, right), 1, shape[0] * shape[1], shape)
+
+
+def known(value: Value, result: Value) -> Value:
+    return Value("known", (value, result), value.length, value.width)
+
+
 def join(parts: Sequence[Value]) -> Value:
     length = max(part.length for part in parts)
     flat = [stretch(piece, length) for part in parts for piece in (part.args if part.op == "join" else (part,))]
@@ -194,7 +229,9 @@ def dropout(value: Value, seed: Value, probability: float) -> Value:
     return value * (kept * (1 / (1 - probability) if probability < 1 else 0))
 
 
-def walk(roots: Iterable[Value], leaves: Container[Value] = ()) -> list[Value]:
+def walk(
+    roots: Iterable[Value], leaves: Container[Value] = (), args_of: Callable[[Value], Sequence[Value]] = _ARGS
+) -> list[Value]:
     """The values under `roots`, each after its arguments. What lies under `leaves` is left out."""
     found: dict[Value, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -204,5 +241,5 @@ def walk(roots: Iterable[Value], leaves: Container[Value] = ()) -> list[Value]:
             found.setdefault(value)
         elif value not in found:
             stack.append((value, True))
-            stack += [(arg, False) for arg in reversed(value.args)]
+            stack += [(arg, False) for arg in reversed(args_of(value))]
     return list(found)

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from pyg_ext import internals
-from pyg_ext.fusion.expression.values import Value, walk
+from pyg_ext.fusion.expression.values import Value, placeholder, walk
 from pyg_ext.fusion.plan.index import Index
+from pyg_ext.fusion.plan.launches import Bindings
 from pyg_ext.fusion.plan.operands import Operand, copy_of
-from pyg_ext.fusion.plan.plans import Bindings, Plan, placeholder
+from pyg_ext.fusion.plan.plans import Plan
 from pyg_ext.fusion.plan.saving import check_saved, signature_of
 from pyg_ext.fusion.plan.stages import IndexSlot
+from pyg_ext.fusion.plan.sweeps import block_length
 from pyg_ext.fusion.routing import generates, is_gpu, program_runner
 
 # Other numbers are arguments of a kernel, so that one which changes at each step compiles nothing.
@@ -87,9 +89,8 @@ def prepare(
             op, detail = "variable", numbers.setdefault(cast(float, detail), len(numbers))
         elif isinstance(detail, Index):
             if detail not in indices:
-                indices[detail] = IndexSlot(
-                    len(indices), symbol(detail.length), symbol(detail.num_rows), detail.density
-                )
+                sizes, shrinks = (symbol(detail.length), symbol(detail.num_rows)), detail.length > detail.num_rows
+                indices[detail] = IndexSlot(len(indices), *sizes, detail.density, shrinks=shrinks)
             detail = indices[detail]
         args = tuple([positions[arg] for arg in value.args])
         nodes.append(_Node(op, args, length, value.width, detail, trains and op == "input" and value.requires_grad))
@@ -103,9 +104,8 @@ def prepare(
     is_double = any(x.dtype == torch.float64 for x in (like, *[operand.tensor for operand in operands]))
     like = like.new_empty(0, dtype=torch.float64 if is_double else torch.float32)
     plan = _plan_of(tuple(nodes), tuple([positions[root] for root in roots]), recomputes)
-    return Call(
-        plan, Bindings(list(lengths), list(numbers), list(indices), like, generates(like.device)), list(operands)
-    )
+    generated, block = generates(like.device), block_length(plan.width, like)
+    return Call(plan, Bindings(list(lengths), list(numbers), list(indices), like, generated, block), list(operands))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -158,7 +158,9 @@ class _Run(torch.autograd.Function):
         if not internals.keeps_graph():
             del ctx.state  # type: ignore[attr-defined]  # or each loss that a user keeps would keep its graph
         check_saved(tensors, signature)
-        return None, *backward(plan, bindings, tensors, grads, kept_among(taps))
+        # A force needs no gradient of a weight, and in a network those are a third of the work.
+        unwanted = internals.unwanted_gradients(ctx) if torch.is_grad_enabled() else ()
+        return None, *backward(plan, bindings, tensors, grads, kept_among(taps), unwanted)
 
 
 def kept_among(taps: Mapping[int, Tap]) -> tuple[int, ...]:
@@ -166,14 +168,18 @@ def kept_among(taps: Mapping[int, Tap]) -> tuple[int, ...]:
 
 
 def backward(
-    plan: Plan, bindings: Bindings, saved: Sequence[Tensor], grads: Sequence[Tensor | None], kept: tuple[int, ...] = ()
+    plan: Plan,
+    bindings: Bindings,
+    saved: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    kept: tuple[int, ...] = (),
+    unwanted: tuple[int, ...] = (),
 ) -> list[Tensor | None]:
     """The gradient of each input of `plan`, from those of its outputs and what it saved."""
     grads = [grad if value.requires_grad else None for grad, value in zip(grads, plan.outputs, strict=True)]
     available = [*saved, *[grad.to_dense() for grad in grads if grad is not None]]
     is_batched = internals.is_transformed() or not all(map(internals.has_memory, available))  # so plain torch runs it
-    afresh = is_batched or torch.is_grad_enabled()  # the backward of this one may be batched
-    gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept, afresh)
+    gradient = plan.gradient(tuple([grad is not None for grad in grads]), kept, is_batched, unwanted)
     tensors = [available[at] for at in gradient.reads]
     if torch.is_grad_enabled() and not is_batched:
         flags = tuple([x.requires_grad for x in tensors])

@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from pyg_ext.fusion.expression.values import Value
+from pyg_ext.fusion.expression.values import Value, placeholder
 from pyg_ext.fusion.plan.index import density_of
-from pyg_ext.fusion.plan.plans import Plan, placeholder
+from pyg_ext.fusion.plan.plans import Plan
 from pyg_ext.fusion.plan.stages import Density, IndexSlot
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels.interface import Kernels

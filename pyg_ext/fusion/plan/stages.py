@@ -2,7 +2,8 @@
 
 A value is *stored* if it is a result or the source of a gather. It is *cut* if it is stored and never computed again:
 a reduction, what no kernel computes, what fits no one grid with its neighbours, and a narrow value that took a sum over
-a wide one. All else is computed wherever it is used.
+a wide one. All else is computed wherever it is used. What comes from products of matrices takes a stage of its own
+kind, a *sweep*, whose blocks are planned in turn.
 """
 
 from collections import Counter, defaultdict
@@ -13,10 +14,11 @@ from typing import NamedTuple, cast
 
 from pyg_ext.fusion.expression.functions import DERIVATIVES
 from pyg_ext.fusion.expression.rewrites import WIDE
-from pyg_ext.fusion.expression.values import Value, walk
+from pyg_ext.fusion.expression.values import PRODUCTS, Value, walk
+from pyg_ext.fusion.plan.networks import Networks, operands_of
 from pyg_ext.kernels.program import REDUCERS, Axes, Output, Place, Program, Step
 
-COPIES = ("join", "take", "put")  # torch does these
+UNGENERATED = ("join", "take", "put", "known", *PRODUCTS)  # each is one call of torch, or of a hand-written kernel
 _FOLDS = ("fold_inner", "fold_outer")
 
 
@@ -37,18 +39,20 @@ class IndexSlot(NamedTuple):
     num_rows: int
     density: Density
     skips_edges: bool = False  # whether some edge ids are left out, so that every pass must walk by its rows
+    shrinks: bool = True  # whether it has more edges than rows
 
     def may_scatter(self, value: Value) -> bool:
         return value.op == "sum" and self.density >= (Density.NARROW if value.width < WIDE else Density.DENSE)
 
 
 class Stage(NamedTuple):
-    program: Program | None  # None for one of `COPIES`
+    program: Program | None  # None for a sweep, and for one of `UNGENERATED`
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
     length: int
     walk: IndexSlot | None = None
     columns: tuple[IndexSlot, ...] = ()
+    is_sweep: bool = False
 
 
 class _Fit(NamedTuple):
@@ -60,30 +64,35 @@ class _Fit(NamedTuple):
 
 
 class Layout:
-    """Which values under `roots` are stored and cut, and the grids of the others."""
+    """Which values under `roots` are stored and cut, and the grids of the others. `in_block`, a product is stored."""
 
-    def __init__(self, roots: Sequence[Value]) -> None:
+    def __init__(self, roots: Sequence[Value], in_block: bool = False) -> None:
         self.cut: set[Value] = set()
         self.fits: dict[Value, _Fit | None] = {}
         self._folded: set[Value] = set()
-        values = walk(roots)
+        self.swept = {} if in_block else Networks(roots).ends
+        values = walk(roots, (), lambda value: self.swept.get(value, operands_of(value)))
         shared = _shared(values, is_final=not any(root.requires_grad for root in roots))
         self.walks = {
             each.length: each for value in values if isinstance(each := value.detail, IndexSlot) and each.skips_edges
         }
         stored = set(roots)
         for value in values:
-            if value.op == "gather" or value.op in COPIES:
-                stored.update(value.args)
+            if value in self.swept:
+                stored.update(self.swept[value])
+                self.cut.add(value)
+                continue
+            if value.op == "gather" or value.op in UNGENERATED:
+                stored.update(operands_of(value))
             self.fits[value] = self._fit(value)
             is_shared_fold = value in self._folded and value in shared and value.width < WIDE
-            if value.op in ("input", *COPIES) or value.is_reduction or is_shared_fold:
+            if value.op in ("input", *UNGENERATED) or value.is_reduction or is_shared_fold:
                 self.cut.add(value)
         self.stored = [value for value in values if (value in stored or value in self.cut) and value.op != "input"]
 
     def _fit(self, value: Value) -> _Fit | None:
-        op, args = value.op, value.args[:1] if value.op == "tap" else value.args
-        if not args or op in ("gather", *COPIES):
+        op, args = value.op, operands_of(value)
+        if not args or op in ("gather", *UNGENERATED):
             return None
         first, count = args[0], max(value.width // args[0].width, args[0].width // value.width)
         if first in self._folded and (op in ("spread", "repeat") or (op in REDUCERS and op != "sum")):
@@ -114,13 +123,15 @@ class Layout:
 
     def reads(self, value: Value) -> set[Value]:
         """The tensors that computing `value` reads."""
+        if value in self.swept:
+            return set(self.swept[value])
         found, seen, stack = set[Value](), set[Value](), [value]
         while stack:
             part = stack.pop()
-            if part.op == "gather" or part.op in COPIES:
-                found.update(part.args)
+            if part.op == "gather" or part.op in UNGENERATED:
+                found.update(operands_of(part))
                 continue
-            for arg in part.args[:1] if part.op == "tap" else part.args:
+            for arg in operands_of(part):
                 if arg in self.cut:
                     found.add(arg)
                 elif arg not in seen:
@@ -138,7 +149,7 @@ def _shared(values: Sequence[Value], is_final: bool) -> set[Value]:
     ends: defaultdict[Value, set[Value]] = defaultdict(set)
     for value in reversed(values):
         for arg in value.args:
-            ends[arg] |= ends[value] if value.op in DERIVATIVES else {value}
+            ends[arg] |= ends[value] if value.op in DERIVATIVES or value.op == "wins" else {value}
 
     def take_one_pass(users: set[Value]) -> bool:
         indices = [(cast(IndexSlot, user.detail), user) for user in users if user.op == "sum"]
@@ -164,19 +175,29 @@ class _Pass:
 
 
 def plan_stages(layout: Layout) -> list[Stage]:
-    """A value waits as long as it may, so that more can share its pass."""
+    """A value waits as long as it may, so that more can share its pass. A sweep costs most, so it waits longest."""
     waiting = {value: layout.reads(value) for value in layout.stored}
     stages = []
     while waiting:
         ready = {value: reads for value, reads in waiting.items() if reads.isdisjoint(waiting)}
         urgent = set(ready).intersection(set().union(*waiting.values())) or set(ready)
-        found = [Stage(None, value.args, (value,), value.length) for value in ready if value.op in COPIES]
-        passes = _share_passes({value: reads for value, reads in ready.items() if value.op not in COPIES}, layout)
+        swept, others = [value for value in ready if value in layout.swept], ready.keys() - layout.swept.keys()
+        calls = [value for value in ready if value in others and value.op in UNGENERATED]
+        found = [Stage(None, tuple(operands_of(value)), (value,), value.length) for value in calls]
+        passes = _share_passes({value: ready[value] for value in ready if value in others.difference(calls)}, layout)
         found += [_Lowering(each, layout).stage() for each in passes if not urgent.isdisjoint(each.values)]
-        stages += found
+        stages += (found := found or [_sweep(swept, urgent, layout)])
         for value in (value for stage in found for value in stage.writes):
             del waiting[value]
     return stages
+
+
+def _sweep(ready: Sequence[Value], urgent: set[Value], layout: Layout) -> Stage:
+    lengths = {value: value.args[0].length if value.is_reduction else value.length for value in ready}
+    length = next(lengths[value] for value in ready if value in urgent)
+    writes = tuple(value for value in ready if lengths[value] == length)
+    reads = dict.fromkeys(read for value in writes for read in layout.swept[value])
+    return Stage(None, tuple(reads), writes, length, is_sweep=True)
 
 
 def _share_passes(ready: dict[Value, set[Value]], layout: Layout) -> list[_Pass]:
@@ -269,7 +290,7 @@ class _Lowering:
             return self._add(Step("broadcast", axes, (self._use(args[0], given),)))
         if op in _FOLDS:
             return self._add(Step("fold", axes, (self._use(args[0], self._folded_axes(value)),)))
-        return self._add(Step(op, axes, tuple(self._use(arg, axes) for arg in args)))
+        return self._add(Step("eq" if op == "wins" else op, axes, tuple(self._use(arg, axes) for arg in args)))
 
     def _folded_axes(self, value: Value) -> Axes:
         fit = self.layout.inline_fit(value.args[0])

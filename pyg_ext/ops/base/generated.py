@@ -12,8 +12,9 @@ from torch import Tensor
 from pyg_ext import internals
 from pyg_ext.fusion.expression.values import Value
 from pyg_ext.fusion.plan.formula import Ends, Ordering, Rows, ordering_of, plan_for
+from pyg_ext.fusion.plan.launches import Bindings
 from pyg_ext.fusion.plan.operands import copy_of
-from pyg_ext.fusion.plan.plans import Bindings, Plan
+from pyg_ext.fusion.plan.plans import Plan
 from pyg_ext.fusion.plan.stages import Density
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels
