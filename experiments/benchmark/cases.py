@@ -19,6 +19,8 @@ GROUPS = {
     "any-sum": "Any layer through `accelerate`: sums, at width 64",
     "any-gate": "Any layer through `accelerate`: gates, at width 64",
     "any-softmax": "Any layer through `accelerate`: softmax, at width 64",
+    "any-network": "Any layer through `accelerate`: networks on edges, at width 64",
+    "any-force": "A model that is trained on forces, through `accelerate`",
     "neighbours": "SAGE, GraphConv, GIN and LightGCN",
     "options": "Options and odd widths",
     "molecules": "Batches of molecules",
@@ -64,12 +66,12 @@ LAYERS = [
 ]
 
 FAMILY_TARGETS = {
-    family: tuple(target._replace(pooled=True) for target in (faster(pyg), faster(best, "best"), leaner(4)))
-    for family, pyg, best in [("sum", 10, 2), ("gate", 8, 3), ("softmax", 8, 3)]
-}
+    family: tuple(target._replace(pooled=True) for target in (faster(pyg), faster(best, "best"), leaner(memory)))
+    for family, pyg, best, memory in [("sum", 10, 2, 4), ("gate", 8, 3, 4), ("softmax", 8, 3, 4), ("network", 3, 2, 3)]
+} | {"force": (faster(2), leaner(2))}
 OWN_TARGETS = {
     name: (faster(factor, "best"),)
-    for name, factor in {"appnp": 2, "resgated": 3, "cg": 3, "gen": 3, "transformer": 5}.items()
+    for name, factor in {"appnp": 2, "resgated": 3, "cg": 3, "gen": 3, "transformer": 5, "mesh": 2}.items()
 }
 FAMILIES = [
     Case(

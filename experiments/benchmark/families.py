@@ -250,6 +250,7 @@ class AnyLayer(NamedTuple):
     build: Callable[[int], nn.Module]  # From the width.
     extras: Callable[[Tensor, Tensor], tuple[Tensor, ...]] = lambda x, edge_index: ()
     trains_extras: bool = False
+    heft: int = 1  # How many times as much as a sum does stock hold for each edge?
 
 
 LAYERS = {
@@ -296,10 +297,11 @@ LAYERS = {
         "PointTransformerConv",
         lambda n: WithPoints(pyg.PointTransformerConv(n, n, mlp(3, n, n), mlp(n, n, n))),
         positions,
+        heft=4,
     ),
-    "nn": AnyLayer("network", "NNConv, 16 channels", narrow_nn_conv, few_edge_features),
+    "nn": AnyLayer("network", "NNConv, 16 channels", narrow_nn_conv, few_edge_features, heft=4),
     "meta": AnyLayer("network", "MetaLayer", lambda n: pyg.MetaLayer(MetaEdges(n), MetaNodes(n)), edge_features, True),
     "mesh": AnyLayer("network", "A subclass: MeshGraphNet's layer", MeshLayer, edge_features, True),
     "egnn": AnyLayer("network", "Plain indexing: EGNN's layer", EquivariantLayer, positions, True),
-    "schnet": AnyLayer("force", "SchNet's three interactions, trained on forces", Forces, positions),
+    "schnet": AnyLayer("force", "SchNet's three interactions, trained on forces", Forces, positions, heft=16),
 }

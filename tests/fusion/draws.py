@@ -15,6 +15,7 @@ from torch_geometric.utils import scatter, softmax
 
 import pyg_ext
 from pyg_ext.fusion import routing
+from pyg_ext.fusion.plan import evaluation
 from tests.support import random_edges, torch_threads
 
 ROWS = ((1, 1), (1, 7), (1, 16), (3, 5), (4, 8), (2, 33), (17, 2), (5, 1), (1, 150), (3, 70))  # (heads, channels)
@@ -113,8 +114,11 @@ STOPS = {
 class Draw(torch.nn.Module):
     """Each value is `[*lead, edges or nodes, heads, channels]`."""
 
-    def __init__(self, seed, device, dtype, may_stop):
+    may_tie = True
+
+    def __init__(self, seed, device, dtype, may_stop=False, has_networks=False):
         super().__init__()
+        self.has_networks = has_networks
         self.seed, self.device, self.dtype, self.may_stop = seed, device, dtype, may_stop
         self.has_kinks = dtype.itemsize >= 4
 
@@ -122,7 +126,7 @@ class Draw(torch.nn.Module):
         """The results, in `dtype`, from inputs that are exact in the draw's own."""
         self.random = pick = random.Random(self.seed)
         self.generator, self.working_dtype = torch.Generator().manual_seed(self.seed), dtype
-        self.leaves, self.steps, self.has_ties = [], [], pick.random() < 0.3
+        self.leaves, self.steps, self.has_ties = [], [], pick.random() < 0.3 and self.may_tie
         self.row, self.lead = pick.choice(ROWS), pick.choice([(), (), (), (2,)])
         sources = pick.choice([2, 9, 40, 300])
         self.sizes = sources, pick.choice([sources, sources, 3, 57]), 4  # the last is a small table's
@@ -140,9 +144,12 @@ class Draw(torch.nn.Module):
 
         values = [self.gathered(self.row)]
         moves = [self.unary, self.binary, self.binary, self.within_a_row, self.joined, self.mapped, self.returned]
+        moves += [self.network] * (2 * self.has_networks)
         for _ in range(pick.randint(1, 6)):
             x = values[-1] if pick.random() < 0.8 else pick.choice(values)
             values.append(pick.choice(moves + [self.stopped] * self.may_stop)(x, values))
+        if self.has_networks and pick.random() < 0.6:
+            values.append(self.network(values[-1], values))
         end = pick.choice([0, 1, 1, 1, 2])
         results = [self.reduced(values[-1], end)]
         for _ in range(pick.choice([0, 0, 1, 2])):
@@ -231,6 +238,14 @@ class Draw(torch.nn.Module):
         y = y.squeeze(-2) if y.dim() > 2 else y
         return x + y.unflatten(-1, (min(heads, width), -1))
 
+    def network(self, x, values):
+        """A linear map of each edge's whole row, or of each head."""
+        rows = self.choose({"map of the row": x.flatten(-2).unsqueeze(-2), "map of each head": x})
+        rows = rows.abs() if self.has_ties else rows  # a split map rounds in another order, which breaks ties
+        width = self.random.choice([16, 16, 21, 40, 2])
+        weight = self.leaf(width, rows.size(-1), scale=2.0 ** -(rows.size(-1).bit_length() // 2))
+        return F.linear(rows, weight, self.leaf(width) if self.random.random() < 0.7 else None)
+
     def returned(self, x, values):
         """A reduction that comes back to the edges."""
         end = self.random.choice([0, 1, 1])
@@ -285,14 +300,15 @@ def _run(draw, dtype, order):
     return [x.detach().cpu() for x in found]
 
 
-def check_draw(seed, device="cpu", dtype=torch.float32, order=1, may_stop=False):
+def check_draw(seed, device="cpu", dtype=torch.float32, order=1, may_stop=False, has_networks=False):
     """With `may_stop`, a draw also has operations without a rule, and takes the default route at any size."""
-    plain, captured = (Draw(seed, torch.device(device), dtype, may_stop) for _ in range(2))
+    plain, captured = (Draw(seed, torch.device(device), dtype, may_stop, has_networks) for _ in range(2))
     exact = _run(plain, torch.float64, order)
     stock = exact if dtype == torch.float64 else _run(plain, dtype, order)
     kernels = routing.load_kernels(plain.device.type)
     route = mock.patch.multiple(routing, MIN_EDGES=0, MIN_VALUES=0) if may_stop else pyg_ext.backend("fused")
-    with _described(plain), route, torch_threads(3 if plain.num_edges > 1000 else 1):
+    blocks = mock.patch.object(evaluation, "block_length", return_value=4096 if plain.num_edges > 1000 else 128)
+    with _described(plain), route, blocks, torch_threads(3 if plain.num_edges > 1000 else 1):
         with mock.patch.object(kernels, "run_program", wraps=kernels.run_program) as launches:
             found = _run(pyg_ext.accelerate(captured), dtype, order)
         assert launches.called or may_stop, "no generated kernel ran"
@@ -304,6 +320,39 @@ def check_draw(seed, device="cpu", dtype=torch.float32, order=1, may_stop=False)
             allowed = TOLERANCES[dtype] * max(wanted.abs().max(), 1) + 4 * (theirs - wanted).abs().max()
             error = (ours - wanted).abs().max()
             assert error <= allowed, f"tensor {at} is off by {error:.2g}, where {allowed:.2g} is allowed"
+
+
+class _SmoothDraw(Draw):
+    """A function of the leaves that an earlier run has drawn."""
+
+    given, may_tie = None, False
+
+    def leaf(self, *shape, scale=1.0):
+        x = super().leaf(*shape, scale=scale)
+        return self.given[len(self.leaves) - 1] if self.given and x.requires_grad else x
+
+    def choose(self, smooth, kinked=()):
+        return super().choose({name: way for name, way in smooth.items() if name not in _BENT})
+
+
+_BENT = ("detach", "map of a length", "elu")
+
+
+def check_numerically(seed):
+    """`gradgradcheck`, on a draw without kinks."""
+    draw = _SmoothDraw(seed, torch.device("cpu"), torch.float64, has_networks=True)
+    draw.has_kinks = False
+    draw(torch.float64)
+    leaves = draw.leaves
+    pyg_ext.accelerate(draw)
+
+    def results(*given):
+        draw.given = given
+        return draw(torch.float64)
+
+    torch.manual_seed(seed)
+    with _described(draw), pyg_ext.backend("fused"), mock.patch.object(evaluation, "block_length", return_value=128):
+        assert torch.autograd.gradgradcheck(results, leaves, fast_mode=True, check_undefined_grad=False)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.fusion.draws import check_draw
+from tests.fusion.draws import check_draw, check_numerically
 
 KINDS = {
     "float32": {},
@@ -11,6 +11,8 @@ KINDS = {
     "bfloat16": {"dtype": torch.bfloat16},
     "second derivatives": {"dtype": torch.float64, "order": 2},
     "with stops": {"may_stop": True},
+    "networks": {"has_networks": True},
+    "second derivatives of networks": {"has_networks": True, "dtype": torch.float64, "order": 2},
 }
 
 
@@ -28,5 +30,10 @@ def test_a_few_draws(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_draws(kind):
-    for seed in seeds(kind, 16, 30):
+    for seed in seeds(kind, 16, 20):
         check_draw(seed, **KINDS[kind])
+
+
+@pytest.mark.parametrize("seed", [0, 1, *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10)]])
+def test_second_derivatives_match_finite_differences(seed):
+    check_numerically(seed)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from pyg_ext.fusion.expression.values import Value, apply, gather, linear, matmul, outer, reduce, where
+from pyg_ext.fusion.expression.values import Value, apply, gather, linear, matmul, outer, reduce, where, wins
 
 # From the gradient of the result, the result and the arguments, to the gradient of each argument.
 Derivative = Callable[..., Sequence[Value | None]]
@@ -50,10 +50,9 @@ PRODUCT_DERIVATIVES: dict[str, Derivative] = {
 }
 
 
-def _of_winner(grad: Value, y: Value, x: Value, empty: Value) -> tuple[Value, None]:
-    wins = Value("wins", (x, gather(y, y.index)), y.index.length, y.width, (y.op, y.index))
-    ties = reduce("sum", wins, y.index) + apply("eq", empty, y)
-    return wins * gather(grad / ties, y.index), None
+def _of_winner(grad: Value, y: Value, x: Value, empty: Value, *counted: Value) -> Sequence[Value | None]:
+    ties = (counted[0] if counted else reduce("sum", wins(x, y), y.index)) + apply("eq", empty, y)
+    return wins(x, y) * gather(grad / ties, y.index), None, *[None] * len(counted)
 
 
 REDUCER_DERIVATIVES: dict[str, Derivative] = {

@@ -1,15 +1,13 @@
 """Rewrites of an expression that keep its numbers and save work, the same for every device."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from pyg_ext.fusion.expression.functions import DERIVATIVES
 from pyg_ext.fusion.expression.values import (
     IndexLike,
     Value,
     apply,
-    gather,
     linear,
     number,
     reduce,
@@ -18,6 +16,7 @@ from pyg_ext.fusion.expression.values import (
     take,
     walk,
     where,
+    wins,
 )
 
 WIDE = 16  # from this width on, a value for each edge is worth not storing: it fills a cache line
@@ -122,15 +121,28 @@ def _scaled(value: Value, scale: Value) -> Value:
     return value if (scale.op, scale.detail) == ("number", 1) else value * scale
 
 
-def find_winners_again(roots: Sequence[Value]) -> list[Value]:
-    """For a back end whose last bits may differ from those of the one that found a maximum or minimum."""
+def count_ties_early(roots: Sequence[Value]) -> list[Value]:
+    """Counts the ties of a network's maximum or minimum with it, which saves backward a whole run of the network."""
     new: dict[Value, Value] = {}
     for old in walk(roots):
-        value = new[old] = old.with_args([new[arg] for arg in old.args])
-        if value.op == "wins":
-            reducer, index = cast(tuple[str, IndexLike], value.detail)
-            stored = take(value.args[0], tuple(range(value.width)))  # so that all passes see the same
-            new[old] = value.with_args([stored, gather(reduce(reducer, stored, index), index)])
+        args = [new[arg] for arg in old.args]
+        if old.op in ("max", "min") and old.requires_grad and len(args) == 2 and args[0].in_network:
+            args.append(Value("ties", args[:1], old.length, old.width, (old.op, old.index)))
+        new[old] = old.with_args(args)
+    return [new[root] for root in roots]
+
+
+def find_winners_again(roots: Sequence[Value], given: Collection[Value]) -> list[Value]:
+    """For a back end whose last bits may differ from those of the one that computed the values that are `given`."""
+    new: dict[Value, Value] = {}
+    for old in walk(roots, given):
+        if old.op in ("wins", "ties"):
+            reducer, index = old.contest
+            stored = take(old.args[0], tuple(range(old.width)))  # so that all passes see the same
+            found = wins(stored, reduce(reducer, stored, index))
+            new[old] = found if old.op == "wins" else reduce("sum", found, index)
+        else:
+            new[old] = old if old in given else old.with_args([new[arg] for arg in old.args])
     return [new[root] for root in roots]
 
 

@@ -20,6 +20,7 @@ within a row are forgotten, so a view costs nothing, and a broadcast is an opera
 | `tap` | Its first argument. The second takes the gradient instead, if the user turns out to keep this value |
 | `known` | Its first argument, whose result is the second. It is differentiated, but not computed again |
 | `wins` | Whether its arguments are equal: a candidate, and the maximum or minimum that `detail` names |
+| `ties` | How many candidates win in each row. As a third argument of the reduction, they are counted with it |
 | Any other | That function of `functions.DERIVATIVES`, element by element |
 """
 
@@ -29,7 +30,7 @@ from typing import Protocol, cast
 
 from pyg_ext.kernels.program import REDUCERS
 
-_WITHOUT_GRADIENT = ("detach", "lt", "le", "eq", "wins", "noise")
+_WITHOUT_GRADIENT = ("detach", "lt", "le", "eq", "wins", "ties", "noise")
 PRODUCTS = ("linear", "matmul", "outer")
 _ARGS = attrgetter("args")
 
@@ -76,7 +77,7 @@ class Value:
 
     @property
     def is_reduction(self) -> bool:
-        return self.op in REDUCERS or self.op in ("total", "outer")
+        return self.op in REDUCERS or self.op in ("total", "outer", "ties")
 
     @property
     def index(self) -> IndexLike:
@@ -85,6 +86,11 @@ class Value:
     @property
     def columns(self) -> tuple[int, ...]:
         return cast(tuple[int, ...], self.detail)
+
+    @property
+    def contest(self) -> tuple[str, IndexLike]:
+        """The reducer and the index of `wins` or `ties`."""
+        return cast(tuple[str, IndexLike], self.detail)
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -191,6 +197,11 @@ def reduce(reducer: str, value: Value, index: IndexLike, empty: float = 0.0) -> 
         return join([reduce(reducer, part, index, empty) for part in value.args])
     args = (value,) if reducer == "sum" else (value, number(empty, value.width))
     return Value(reducer, args, index.num_rows, value.width, index)
+
+
+def wins(candidates: Value, extreme: Value) -> Value:
+    index = extreme.index
+    return Value("wins", (candidates, gather(extreme, index)), index.length, extreme.width, (extreme.op, index))
 
 
 def total(value: Value) -> Value:

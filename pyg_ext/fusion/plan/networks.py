@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from pyg_ext.fusion.expression.rewrites import WIDE
 from pyg_ext.fusion.expression.values import PRODUCTS, Value, walk
 
+_OPERANDS = {"tap": slice(1), "known": slice(1, 2), "max": slice(2), "min": slice(2)}
+
 
 def operands_of(value: Value) -> Sequence[Value]:
     """The arguments that computing `value` needs."""
-    return value.args[:1] if value.op == "tap" else value.args[1:] if value.op == "known" else value.args
+    return value.args[_OPERANDS.get(value.op, slice(None))]
 
 
 class Networks:

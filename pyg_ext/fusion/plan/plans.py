@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from typing import cast
 
 from pyg_ext.fusion.expression.derivatives import gradients
-from pyg_ext.fusion.expression.rewrites import find_winners_again, normalize_last, project_last, simplify
+from pyg_ext.fusion.expression.rewrites import (
+    count_ties_early,
+    find_winners_again,
+    normalize_last,
+    project_last,
+    simplify,
+)
 from pyg_ext.fusion.expression.values import IndexLike, Value, placeholder, walk
 from pyg_ext.fusion.plan.launches import Launches
 from pyg_ext.fusion.plan.stages import IndexSlot, Layout, plan_stages
@@ -25,14 +31,15 @@ class Plan:
     def __init__(self, roots: Sequence[Value], inputs: Sequence[Value], fresh: bool, recomputes: bool = False) -> None:
         self.inputs, self.num_roots = list(inputs), len(roots)
         roots = project_last(normalize_last(simplify(roots, {}, keeps_taps=True)), _shrinks)
-        roots = simplify(roots, {}, keeps_taps=True)
+        roots = count_ties_early(simplify(roots, {}, keeps_taps=True))
         self.width = max((value.width for value in walk(roots) if value.length != 1), default=1)
         copies = [Value("copy", (root,), root.length, root.width) for root in roots]
         self._gradients: dict[object, Gradient] = {}
         self.saved: list[Value] = []
         if any(root.requires_grad for root in roots):
             stored = [] if recomputes else [value for value in Layout(copies).stored if _may_save(value, copies)]
-            self.saved = Gradient(self, roots, [*inputs, *stored], ()).saved
+            ties = [value.args[2] for value in stored if value.op in ("max", "min") and len(value.args) > 2]
+            self.saved = Gradient(self, roots, [*inputs, *stored, *ties], ()).saved
         self.hidden = [value for value in self.saved if value.op != "input"]
         self.outputs = [*roots, *self.hidden]
         self.saved_at = [
@@ -70,7 +77,7 @@ def _shrinks(index: IndexLike) -> bool:
 
 
 def _may_save(value: Value, results: Sequence[Value]) -> bool:
-    """A count of ties must go with the winners, which backward finds for itself."""
+    """Ties that backward counts must go with its winners, which a second derivative finds for itself."""
     return value not in results and all(arg.op != "wins" for arg in value.args)
 
 
@@ -91,8 +98,8 @@ class Gradient:
         self.targets = [at for at, value in enumerate(plan.inputs) if value in found and at not in unwanted]
         available = [*known, *seeds]
         inputs = {value: placeholder(at, value.length, value.width) for at, value in enumerate(available)}
-        self._roots = simplify([found[plan.inputs[at]] for at in self.targets], inputs, keeps_taps=False)
-        self._roots = find_winners_again(self._roots) if afresh else self._roots
+        roots = [found[plan.inputs[at]] for at in self.targets]
+        self._roots = simplify(find_winners_again(roots, set(known)) if afresh else roots, inputs, keeps_taps=False)
         used = set(walk(self._roots))
         self.reads = [at for at, value in enumerate(available) if inputs[value] in used]
         self.saved = [known[at] for at in self.reads if at < len(known)]

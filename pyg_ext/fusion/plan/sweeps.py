@@ -49,7 +49,8 @@ class Sweep:
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        terms = [value.args[0] if value.op in REDUCERS else value for value in stage.writes]
+        self.by_index = {value: _reduction_of(value) for value in stage.writes if value.op in (*REDUCERS, "ties")}
+        terms = [value.args[0] if value in self.by_index else value for value in stage.writes]
         whole = {value: placeholder(("whole", at), value.length, value.width) for at, value in enumerate(stage.reads)}
         rows = {value: placeholder(at, value.length, value.width) for at, value in enumerate(stage.reads)}
         parts = walk(terms, rows, lambda value: () if value.op == "gather" else operands_of(value))
@@ -58,30 +59,44 @@ class Sweep:
         self.launches = Launches(plan_stages(Layout(terms, in_block=True)), [*whole.values(), *rows.values()], terms)
         self.sliced = [at for at, value in enumerate(stage.reads) if value.length != 1 and value in parts]
         self.seeds = {stage.reads.index(part.args[0]) for part in parts if part.op == "noise"}
-        ends = [*gathers, *(value for value in stage.writes if value.op in REDUCERS)]
-        self.indices = {cast(IndexSlot, value.detail).number for value in ends}
+        slots = [*(cast(IndexSlot, value.detail) for value in gathers), *(each for _, each in self.by_index.values())]
+        self.indices = {slot.number for slot in slots}
 
     def __call__(self, given: Sequence[Tensor], bindings: Bindings, runner: Runner) -> list[Tensor]:
         writes, length = self.stage.writes, bindings.lengths[self.stage.length]
         if runner is eager.run_program:  # a batched result can't be written into a plain tensor
-            terms, ids = self._block(given, bindings, runner, 0, length)
-            return [_reduced(value, term, ids, bindings) for value, term in zip(writes, terms, strict=True)]
+            terms, _ = self._block(given, bindings, runner, 0, length)
+            pairs = zip(writes, terms, strict=True)
+            return [_reduced(value, term, bindings) if value in self.by_index else term for value, term in pairs]
         kernels = load_kernels(bindings.like.device.type)
-        results = [kernels.empty_like(bindings.like, bindings.lengths[value.length], value.width) for value in writes]
-        for value, result in zip(writes, results, strict=True):
-            if value.is_reduction:
-                result.fill_(REDUCERS.get(value.op, REDUCERS["sum"]).start)
+
+        def new(value: Value, reducer: str = "sum") -> Tensor:
+            result = kernels.empty_like(bindings.like, bindings.lengths[value.length], value.width)
+            return result.fill_(REDUCERS[reducer].start) if value.is_reduction else result
+
+        results = {value: new(value, value.op if value.op in REDUCERS else "sum") for value in writes}
+        # Ties are counted beside their extremes, which are found for that alone if nobody asks for them.
+        asked = {value.args[2]: results[value] for value in self.by_index if len(value.args) > 2}
+        counted = [value for value in writes if value.op == "ties"]
+        extremes = {ties: asked[ties] if ties in asked else new(ties, ties.contest[0]) for ties in counted}
         for start in range(0, length, bindings.block):
             terms, ids = self._block(given, bindings, runner, start, min(start + bindings.block, length))
-            for value, result, term in zip(writes, results, terms, strict=True):
-                if value.op in REDUCERS:
-                    kernels.accumulate(result, ids[cast(IndexSlot, value.detail).number].ids, term, value.op)
+            for (value, result), term in zip(results.items(), terms, strict=True):
+                if value in self.by_index:
+                    reducer, slot = self.by_index[value]
+                    if value in extremes:
+                        kernels.accumulate(extremes[value], ids[slot.number].ids, term, reducer, result)
+                    elif value.args[-1] not in extremes:
+                        kernels.accumulate(result, ids[slot.number].ids, term, reducer)
                 elif value.is_reduction:
                     result += term
                 else:
                     result[start : start + bindings.block] = term
             del terms, term  # so that the next block gets the same memory
-        return [_finished(value, result, bindings) for value, result in zip(writes, results, strict=True)]
+        for value in self.by_index:
+            if value.op not in ("sum", "ties"):
+                results[value].index_fill_(0, _index_of(value, bindings).unused, _empty_of(value, bindings))
+        return list(results.values())
 
     def _block(
         self, given: Sequence[Tensor], bindings: Bindings, runner: Runner, start: int, stop: int
@@ -97,23 +112,25 @@ class Sweep:
         return self.launches.run(within, [*given, *rows], runner), ids
 
 
-def _reduced(value: Value, terms: Tensor, ids: dict[int, _Slice], bindings: Bindings) -> Tensor:
-    if value.op not in REDUCERS:
-        return terms
-    start = terms.new_full((bindings.lengths[value.length], value.width), _empty_of(value, bindings))
-    return eager.reduce_into(start, ids[cast(IndexSlot, value.detail).number].ids.long(), terms, value.op)
+def _reduction_of(value: Value) -> tuple[str, IndexSlot]:
+    return cast(tuple[str, IndexSlot], value.contest if value.op == "ties" else (value.op, value.index))
 
 
-def _finished(value: Value, result: Tensor, bindings: Bindings) -> Tensor:
-    if value.op not in REDUCERS or value.op == "sum":
-        return result
-    index = cast(Index, bindings.indices[cast(IndexSlot, value.detail).number])
-    return result.index_fill_(0, index.unused, _empty_of(value, bindings))
+def _index_of(value: Value, bindings: Bindings) -> Index:
+    return cast(Index, bindings.indices[_reduction_of(value)[1].number])
+
+
+def _reduced(value: Value, terms: Tensor, bindings: Bindings) -> Tensor:
+    """In plain torch."""
+    index = _index_of(value, bindings)
+    start, ids = terms.new_full((index.num_rows, value.width), _empty_of(value, bindings)), index.ids.long()
+    result = eager.reduce_into(start, ids, terms, _reduction_of(value)[0])
+    return start.index_add(0, ids, (terms == result[ids]).to(terms.dtype)) if value.op == "ties" else result
 
 
 def _empty_of(value: Value, bindings: Bindings) -> float:
     """What a reduction gives a row without edges."""
-    if value.op == "sum":
+    if value.op in ("sum", "ties"):
         return 0.0
     empty = value.args[1]
     return cast(float, empty.detail) if empty.op == "number" else bindings.numbers[cast(int, empty.detail)]

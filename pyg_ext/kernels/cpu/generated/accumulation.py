@@ -20,38 +20,52 @@ from pyg_ext.kernels.cpu.language.jit import compile_emitted
 from pyg_ext.kernels.cpu.language.layout import POINTERS, tiling
 from pyg_ext.kernels.cpu.language.rows import PREFETCH_DISTANCE
 from pyg_ext.kernels.cpu.language.threads import count_parts, run_parts
-from pyg_ext.kernels.cpu.language.tiles import Tiles
+from pyg_ext.kernels.cpu.language.tiles import Access, Tiles
 from pyg_ext.kernels.cpu.language.vector import INT32, INT64
 from pyg_ext.kernels.program import REDUCERS, Axes, Place, Step
 
 _CHUNK = 1024  # edges that a thread picks from at a time
 _GOLDEN = 0x9E3779B9  # its multiples spread consecutive rows evenly
-_PACK = struct.Struct(f"{HEADER_FORMAT}6q").pack
+_PACK = struct.Struct(f"{HEADER_FORMAT}7q").pack
 
 
-def accumulate(out: Tensor, ids: Tensor, terms: Tensor, reducer: str) -> None:
+def accumulate(out: Tensor, ids: Tensor, terms: Tensor, reducer: str, ties: Tensor | None = None) -> None:
     width, values = out.size(1), POINTERS[out.dtype]
     assert terms.shape == (ids.size(0), width), (terms.shape, ids.shape, width)
     parts = count_parts(2 * terms.numel())
     addresses = values.address(out), POINTERS[torch.int32].address(ids), values.address(terms)
-    run_parts(_kernel(out.dtype, width, reducer), _PACK, [*addresses, parts, ids.size(0), width], parts)
+    fields = [*addresses, 0 if ties is None else values.address(ties), parts, ids.size(0), width]
+    run_parts(_kernel(out.dtype, width, reducer, ties is not None), _PACK, fields, parts)
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(dtype: torch.dtype, width: int, reducer: str) -> Callable[[bytes], None]:
+def _kernel(dtype: torch.dtype, width: int, reducer: str, counts: bool) -> Callable[[bytes], None]:
     tile, combine = tiling(dtype, 1, width).full.kind, REDUCERS[reducer].combine
-    return compile_emitted(("accumulate", tile, combine), functools.partial(_emit, tile, combine))
+    return compile_emitted(("accumulate", tile, combine, counts), functools.partial(_emit, tile, combine, counts))
 
 
-def _emit(tile: Tiles, combine: str, builder: ir.IRBuilder, frame: ir.Value) -> None:
+def _emit(tile: Tiles, combine: str, counts: bool, builder: ir.IRBuilder, frame: ir.Value) -> None:
     fields = fields_of(builder, frame)
-    header, (out, ids, terms, parts, length, width) = take(fields, 4), take(fields, 6)
+    header, (out, ids, terms, ties, parts, length, width) = take(fields, 4), take(fields, 7)
     emitter = Emitter(builder, [Step("load", Axes.BOTH)], tile, [INT64(1), width], [terms], [True], [])
     picked, count = cgutils.alloca_once(builder, INT64, _CHUNK), cgutils.alloca_once(builder, INT64)
 
     def places(position: ir.Value) -> dict[int, ir.Value]:
         edge = builder.load(builder.gep(picked, [position]))
         return {Place.EDGE: edge, Place.ROW: read(builder, ids, edge, INT32)}
+
+    def row_of(result: ir.Value, at: Position) -> Access:
+        emitter.prefetch(result, Axes.BOTH, Place.ROW, at)
+        return emitter.access(result, Axes.BOTH, at.rows[Place.ROW], at)
+
+    def update(at: Position) -> None:
+        row, term = row_of(out, at), emitter.value(0, at)
+        old = Lanes(builder, row.load())
+        row.store((new := FUNCTIONS[combine](old, term)).value)
+        if counts:
+            tally = row_of(ties, at)
+            still_tied = Lanes(builder, tally.load()) * FUNCTIONS["eq"](old, new)
+            tally.store((still_tied + FUNCTIONS["eq"](term, new)).value)
 
     with (
         each_part(builder, *header) as part,
@@ -70,6 +84,4 @@ def _emit(tile: Tiles, combine: str, builder: ir.IRBuilder, frame: ir.Value) -> 
         with cgutils.for_range_slice(builder, INT64(0), found, INT64(1)) as (position, _):
             ahead = least(builder, builder.add(position, INT64(PREFETCH_DISTANCE)), builder.sub(found, INT64(1)))
             with emitter.each_tile(Axes.BOTH, Position(places(position), places(ahead), INT64(0), INT64(0), {})) as at:
-                emitter.prefetch(out, Axes.BOTH, Place.ROW, at)
-                row = emitter.access(out, Axes.BOTH, at.rows[Place.ROW], at)
-                row.store(FUNCTIONS[combine](Lanes(builder, row.load()), emitter.value(0, at)).value)
+                update(at)

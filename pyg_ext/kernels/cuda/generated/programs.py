@@ -41,13 +41,16 @@ def finishes(program: Program, rows: Csr) -> bool:
     return False
 
 
-def accumulate(out: Tensor, ids: Tensor, terms: Tensor, reducer: str) -> None:
+def accumulate(out: Tensor, ids: Tensor, terms: Tensor, reducer: str, ties: Tensor | None = None) -> None:
     """Blocks are few and large here, so each is sorted, which keeps the order of a sum fixed."""
     rows, (start, combine, _) = group(ids, out.size(0)), REDUCERS[reducer]
     reduced = torch.empty_like(out)
     operands = Operands([terms], (), rows, (), ids.size(0), ())
     _run_into([reduced], _merging(reducer, out.size(1), start), operands, plan_of(rows))
-    getattr(torch, combine)(out, reduced, out=out)
+    new = getattr(torch, combine)(out, reduced, out=reduced)
+    if ties is not None:
+        accumulate(ties.mul_(out == new), ids, (terms == new.index_select(0, ids)).to(terms.dtype), "sum")
+    out.copy_(new)
 
 
 def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
