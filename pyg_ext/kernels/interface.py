@@ -105,8 +105,11 @@ class Kernels(Fingerprinter, Protocol):
     def run_program(self, program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
         """A tensor `[length, width]` for each output, computed in the dtype of `like`."""
 
-    def accumulate(self, out: Tensor, ids: Tensor, terms: Tensor, reducer: str) -> None:
-        """Reduces each row of `terms [E, F]` into the row of `out [N, F]` that its checked int32 id names."""
+    def accumulate(self, out: Tensor, ids: Tensor, terms: Tensor, reducer: str, ties: Tensor | None = None) -> None:
+        """Reduces each row of `terms [E, F]` into the row of `out [N, F]` that its checked int32 id names.
+
+        `ties [N, F]` keeps count of the terms so far that equal `out`.
+        """
 
     def finishes(self, program: Program, rows: Csr) -> bool:
         """Whether it may have an epilogue, which needs each row to be reduced in one go."""
