@@ -110,8 +110,8 @@ class Heterogeneous(Typed):
 
     def job(self, contender: str, samples: list[Sample]) -> Job:
         (sample,) = samples
-        count, names = sample["nodes"] // self.node_types, [f"n{number}" for number in range(self.node_types)]
-        kinds = [(names[r % len(names)], f"r{r}", names[r // len(names) % len(names)]) for r in range(RELATIONS)]
+        count, names = sample["nodes"] // self.node_types, [f"n{number:03}" for number in range(self.node_types)]
+        kinds = [(names[r // 2 % len(names)], f"r{r}", names[r % len(names)]) for r in range(RELATIONS)]
         indices = [
             sample["edge_index"][:, sample["edge_type"] == r][:, : self.most_edges] % count for r in range(RELATIONS)
         ]
