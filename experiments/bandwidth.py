@@ -19,15 +19,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.sampler import NodeSamplerInput
 
 from experiments.benchmark.inputs import ARXIV
 from experiments.benchmark.report import as_markdown, number
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.kernels import cpu
 from pyg_ext.kernels.cpu.gather import gather_rows
-from pyg_ext.kernels.cpu.relabel import relabel_
-from pyg_ext.kernels.cpu.sampling import draw_edges
 from pyg_ext.kernels.interface import Activate, Activation, Dropout, Norm, Score
+from pyg_ext.loader import NeighborSampler
 from pyg_ext.ops.base.structures import Edges
 from pyg_ext.ops.graph.aggregation import extremes, sum_messages
 from pyg_ext.ops.graph.attention import softmax_and_sum
@@ -84,11 +85,14 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     yield from dense(nodes)
 
     everyone = torch.randperm(nodes)
-    drawn = draw_edges(rows, everyone, 10)
-    read = rows.ptr, everyone, drawn.neighbor.int(), drawn.edge.int()
-    yield Kernel("Draw 10 edges a node", lambda: draw_edges(rows, everyone, 10), read)
-    found = drawn.neighbor
-    yield Kernel("Renumber them", lambda: (relabel_(found.clone(), everyone[:1024], nodes), found), found)
+    sampler = NeighborSampler(Data(num_nodes=nodes), [10], csr=(rows.ptr, rows.neighbor, rows.edge))
+
+    def sample() -> tuple[Tensor, ...]:
+        out = sampler.sample_from_nodes(NodeSamplerInput(None, everyone))
+        return out.node, out.row, out.col, out.edge
+
+    _, found, _, drawn = sample()
+    yield Kernel("Sample 10 edges a node", sample, (rows.ptr, everyone, found.int(), drawn.int()))
     yield Kernel("Gather rows, width 128", lambda: gather_rows(x, everyone), (x, everyone))
 
 

@@ -1,64 +1,189 @@
 """Cuts a sample's attributes out of the whole graph's."""
 
 import copy
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, FeatureStore, HeteroData
+from torch_geometric.data.storage import BaseStorage
 from torch_geometric.loader.utils import index_select
 from torch_geometric.sampler import SamplerOutput
+from torch_geometric.typing import TensorFrame
 
 from pyg_ext.graph import check_ids
+from pyg_ext.internals import attributes_of, version_counter
 from pyg_ext.loader.arrays import as_tensor
+from pyg_ext.loader.sampler import NeighborSampler, Output
+from pyg_ext.loader.topology import EdgeKey, NodeKey, Source, ends
+
+_LEAST_GATHERED = 1 << 14  # numbers, below which torch is done before a kernel has started
 
 
-def make_batch(data: Data, sample: SamplerOutput, num_edges: int) -> Data:
-    """What node and link batches share. `num_edges` is the sampler's, since `data` may not hold the graph."""
-    batch = copy.copy(data)
-    if isinstance(data, Batch):  # A sample is one graph, and a Batch would answer `batch_size` with its graphs.
+class _Nodes(NamedTuple):
+    ids: Tensor
+    batch: Tensor | None
+    counts: list[int] | None
+
+
+class _Edges(NamedTuple):
+    row: Tensor
+    col: Tensor
+    ids: Tensor | None
+    counts: list[int] | None
+
+
+def make_batch(data: Source, sample: Output, sampler: NeighborSampler, kind: type | None = None) -> Data | HeteroData:
+    """What node and link batches share. `kind` is the class of a batch from stores."""
+    nodes, edges = _by_type(sample)
+    if isinstance(data, tuple | list):
+        data, batch = None, _fetch(data[0], nodes, edges, sampler, kind)
+    else:
+        batch = copy.copy(data)
+    if isinstance(data, Batch) and None in nodes:  # A sample is one graph, and a Batch's `batch_size` counts graphs.
         plain = next(kind for kind in type(data).__mro__ if issubclass(kind, Data) and not issubclass(kind, Batch))
         object.__setattr__(batch, "__class__", plain)
-    for key, value in data.items():
-        if key == "num_nodes":
-            batch.num_nodes = len(sample.node)
-        elif key == "num_edges":
-            batch[key] = len(sample.row)
-        elif key == "adj_t":
-            batch.adj_t = _sub_matrix(value, sample)
-        elif key != "edge_index":
-            is_array = isinstance(value, Tensor | np.ndarray) and value.ndim
-            dim = data.__cat_dim__(key, value, data._store) if is_array else 0
-            if data.is_node_attr(key):
-                batch[key] = select(key, value, sample.node, dim)
-            elif _length(value, dim) == num_edges:
-                batch[key] = None if sample.edge is None else select(key, value, sample.edge, dim)
-    if "edge_index" in data or "adj_t" not in data:
-        device = data.edge_index.device if isinstance(data.edge_index, Tensor) else "cpu"
-        batch.edge_index = torch.stack([sample.row, sample.col]).to(device)
-    for key, ids in (("n_id", sample.node), ("e_id", sample.edge)):
-        if key not in batch:  # or else it maps to a still larger graph
-            batch[key] = ids
-    batch.batch = sample.batch
-    batch.num_sampled_nodes, batch.num_sampled_edges = sample.num_sampled_nodes, sample.num_sampled_edges
+
+    pairs = {}
+    for key, drawn in edges.items():
+        whole, part = _stores(data, batch, key)
+        source, target = ends(key)
+        shape = nodes[target].ids.numel(), nodes[source].ids.numel()
+        pairs[key] = whole, part, _cut_edges(data, whole, part, drawn, sampler.edge_counts.get(key), shape)
+    for node_key, found in nodes.items():
+        whole, part, taken = pairs.get(node_key) or (*_stores(data, batch, node_key), ())
+        _cut_nodes(data, whole, part, found, taken)
     return batch
 
 
+def _by_type(sample: Output) -> tuple[dict[NodeKey, _Nodes], dict[Any, _Edges]]:
+    if isinstance(sample, SamplerOutput):
+        nodes = _Nodes(sample.node, sample.batch, sample.num_sampled_nodes)
+        return {None: nodes}, {None: _Edges(sample.row, sample.col, sample.edge, sample.num_sampled_edges)}
+    batch, edge = sample.batch or {}, sample.edge or {}
+    node_counts, edge_counts = sample.num_sampled_nodes or {}, sample.num_sampled_edges or {}
+    return (
+        {key: _Nodes(ids, batch.get(key), node_counts.get(key)) for key, ids in sample.node.items()},
+        {key: _Edges(row, sample.col[key], edge.get(key), edge_counts.get(key)) for key, row in sample.row.items()},
+    )
+
+
+def _stores(
+    data: Data | HeteroData | None, batch: Data | HeteroData, key: NodeKey | EdgeKey
+) -> tuple[BaseStorage | None, dict[str, Any]]:
+    """The whole graph's storage of a type, if there is anything to cut from it, and the batch's attributes."""
+    if key is None:
+        return None if data is None else data.stores[0], attributes_of(batch.stores[0])
+    find, parts = (HeteroData.get_node_store, (key,)) if isinstance(key, str) else (HeteroData.get_edge_store, key)
+    part = attributes_of(find(batch, *parts))
+    return find(data, *parts) if data is not None and part else None, part
+
+
+def _cut_nodes(data: Any, whole: BaseStorage | None, part: dict[str, Any], nodes: _Nodes, taken: Any) -> None:
+    """`taken` names the attributes that belong to edges."""
+    if whole is not None:
+        for key, value in attributes_of(whole).items():
+            if key == "num_nodes":
+                part[key] = nodes.ids.numel()
+            elif key not in taken and whole.is_node_attr(key):
+                part[key] = select(key, value, nodes.ids, _dim(data, whole, key, value))
+    part.setdefault("n_id", nodes.ids)  # One that is there maps to a still larger graph.
+    if nodes.batch is not None or isinstance(data, Data):
+        put(part, "batch", nodes.batch)
+    put(part, "num_sampled_nodes", nodes.counts)
+
+
+def _cut_edges(
+    data: Any, whole: BaseStorage | None, part: dict[str, Any], edges: _Edges, count: int | None, shape: tuple[int, int]
+) -> list[str]:
+    """`count` is the sampler's number of edges, since `whole` may not hold the graph. Names what it has cut."""
+    taken = ["edge_index", "adj_t"]
+    if "edge_index" in part or "adj_t" not in part:
+        given, part["edge_index"] = part.get("edge_index"), _stacked(edges.row, edges.col)
+        if isinstance(given, Tensor) and not given.is_cpu:
+            part["edge_index"] = part["edge_index"].to(given.device)
+    if whole is not None:
+        for key, value in attributes_of(whole).items():
+            if key == "num_edges":
+                part[key] = edges.row.numel()
+            elif key == "adj_t":
+                part[key] = _sub_matrix(value, edges, shape)
+            # Where there are as many edges as nodes, PyG goes by the name.
+            elif key != "edge_index" and ("edge" in key or not whole.is_node_attr(key)):
+                dim = _dim(data, whole, key, value)
+                if count is not None and _length(value, dim) == count:
+                    put(part, key, None if edges.ids is None else select(key, value, edges.ids, dim))
+                    taken.append(key)
+    if "e_id" not in part:
+        put(part, "e_id", edges.ids)
+    put(part, "num_sampled_edges", edges.counts)
+    return taken
+
+
+def put(attributes: dict[str, Any], key: str, value: object) -> None:
+    """As in PyG, None removes an attribute."""
+    if value is None:
+        attributes.pop(key, None)
+    else:
+        attributes[key] = value
+
+
+def _fetch(
+    features: FeatureStore,
+    nodes: Mapping[NodeKey, _Nodes],
+    edges: Mapping[EdgeKey, _Edges],
+    sampler: NeighborSampler,
+    kind: type | None,
+) -> Data | HeteroData:
+    """The nodes' attributes, in one request, so that a remote store can serve them together."""
+    typed = None not in nodes
+    batch, wanted = (kind or (HeteroData if typed else Data))(), []
+    for attr in map(copy.copy, features.get_all_tensor_attrs()):
+        if not typed and attr.attr_name == sampler.time_attr and sampler.edge_time is not None:
+            attr.index = edges[None].ids
+        elif not typed or attr.group_name in nodes:
+            attr.index = nodes[attr.group_name if typed else None].ids
+        else:
+            continue
+        wanted.append(attr)
+    for key, found in nodes.items():
+        (batch[key] if typed else batch).num_nodes = found.ids.numel()
+    for attr, value in zip(wanted, features.multi_get_tensor(wanted), strict=True):
+        (batch[attr.group_name] if typed else batch)[attr.attr_name] = value
+    return batch
+
+
+def _stacked(row: Tensor, col: Tensor) -> Tensor:
+    """Without a copy, if they are still the two rows that the sampler wrote."""
+    both, count = version_counter(row), row.numel()
+    shared = both is version_counter(col) and both.shape == (2, count) and row.stride() == col.stride() == (1,)
+    in_place = shared and (row.storage_offset(), col.storage_offset(), col.numel()) == (0, count, count)
+    return both if in_place and both.is_contiguous() else torch.stack([row, col])
+
+
+def _dim(data: Data | HeteroData, store: BaseStorage, key: str, value: Any) -> Any:
+    return data.__cat_dim__(key, value, store) if isinstance(value, Tensor | np.ndarray) and value.ndim else 0
+
+
 def _length(value: Any, dim: Any) -> int | None:
-    if isinstance(value, list | tuple):
-        return len(value)
-    return value.shape[dim] if isinstance(value, Tensor | np.ndarray) and value.ndim and isinstance(dim, int) else None
+    if isinstance(value, Tensor | np.ndarray):
+        return value.shape[dim] if value.ndim and isinstance(dim, int) else None
+    return len(value) if isinstance(value, list | tuple | TensorFrame) else None
 
 
 def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
     """Reads only the chosen rows, and copies them once."""
-    from pyg_ext.kernels.cpu.gather import can_gather, gather_rows
-
-    if (length := _length(value, dim)) is None:  # a TensorFrame
-        return index_select(value, index.to(value.device), dim)
-    check_ids(index, length, "the batch", f"entries in '{key}'")
+    is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and value.is_contiguous()
+    if is_plain and index.is_cpu and index.numel() * value.stride(0) < _LEAST_GATHERED and dim == 0:
+        with suppress(IndexError, RuntimeError):  # The check below has a better message.
+            return value.index_select(0, index)
+    check_ids(index, _length(value, dim) or 0, "the batch", f"entries in '{key}'")
+    if isinstance(value, TensorFrame):
+        return value[index.to(value.device or index.device)]
     if isinstance(value, list | tuple):
         return [value[at] for at in index.tolist()]
     dim %= value.ndim
@@ -66,7 +191,12 @@ def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
         if not value.flags.c_contiguous:
             return torch.from_numpy(np.ascontiguousarray(value[(slice(None),) * dim + (index.numpy(),)]))
         value = as_tensor(value)
-    index = index.to(value.device)
+    return _select_rows(value, index.to(value.device), dim)
+
+
+def _select_rows(value: Tensor, index: Tensor, dim: int) -> Tensor:
+    from pyg_ext.kernels.cpu.gather import can_gather, gather_rows
+
     if value.layout != torch.strided:
         return _select_sparse(value, index, dim)
     if not value.is_contiguous():  # `index_select` may copy all of it first
@@ -95,13 +225,14 @@ def _select_sparse(value: Tensor, index: Tensor, dim: int) -> Tensor:
     return chosen if value.is_sparse else chosen.to_sparse_csr()
 
 
-def _sub_matrix(matrix: Any, sample: SamplerOutput) -> Any:
-    """The sampled edges as a matrix of the same kind."""
-    entries, shape = torch.stack([sample.col, sample.row]), (len(sample.node),) * 2
+def _sub_matrix(matrix: Any, edges: _Edges, shape: tuple[int, int]) -> Any:
+    """The sampled edges as a matrix of the same kind. Edges that have lost their ids have no values."""
+    entries = torch.stack([edges.col, edges.row])
     if not isinstance(matrix, Tensor):
         (target, source), values = entries.to(matrix.device()), matrix.storage.value()
-        values = None if values is None else select("adj_t", values, sample.edge, 0)
+        values = None if values is None or edges.ids is None else select("adj_t", values, edges.ids, 0)
         return type(matrix)(row=target, col=source, value=values, sparse_sizes=shape)
-    values = select("adj_t", matrix.values(), sample.edge, 0)
+    values = matrix.values()
+    values = values.new_ones(len(edges.row)) if edges.ids is None else select("adj_t", values, edges.ids, 0)
     part = torch.sparse_coo_tensor(entries.to(values.device), values, shape + values.shape[1:], check_invariants=False)
     return part.coalesce() if matrix.is_sparse else part.to_sparse_csr()

@@ -1,14 +1,13 @@
 """Each node's incoming edges, from whichever form the graph has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
-from torch_geometric.data import Data
 
-from pyg_ext.graph import Csr, check_edge_index, check_ids, check_integers
+from pyg_ext.graph import Csr, check_edge_index, check_edge_range, check_integers, check_ptr
 from pyg_ext.loader.arrays import Array, as_tensor
 
 
@@ -51,35 +50,52 @@ def _column(array: Array, name: str) -> Array:
     return array if usable is column else usable
 
 
-def from_data(data: Data, num_nodes: int, backward: bool) -> Incoming:
-    """With `backward`, the outgoing edges."""
-    if "adj_t" in data:
-        if (shape := (data.adj_t.size(0), data.adj_t.size(1))) != (num_nodes, num_nodes):
-            raise ValueError(f"'adj_t' must have shape [{num_nodes}, {num_nodes}], but has {list(shape)}")
-        graph = from_csr(_matrix_rows(data.adj_t), num_nodes)
+def from_storage(store: Mapping[str, Any], size: tuple[int, int], backward: bool) -> Incoming:
+    """The edges of a `Data`, or of one type, between `size` sources and targets. With `backward`, the outgoing ones."""
+    if "adj_t" in store:
+        if (shape := [store["adj_t"].size(0), store["adj_t"].size(1)]) != [size[1], size[0]]:
+            raise ValueError(f"'adj_t' must have shape {[size[1], size[0]]}, but has {shape}")
+        graph = from_csr(_matrix_rows(store["adj_t"]), size[1])
         if not backward:
             return graph
         edge_index = torch.stack([as_tensor(graph.neighbor), torch.repeat_interleave(as_tensor(graph.ptr).diff())])
-    elif "edge_index" in data:
-        edge_index = as_tensor(data.edge_index)
-    elif "adj" in data:
+    elif "edge_index" in store:
+        edge_index = as_tensor(store["edge_index"])
+    elif "adj" in store:
         raise ValueError("Sampling reads 'edge_index' or 'adj_t', not 'adj'; store its transpose as 'adj_t'")
     else:
         edge_index = torch.empty(2, 0, dtype=torch.int64, device="cpu")
-    return _from_edges(edge_index, num_nodes, backward)
+    return _from_edges(edge_index, size, backward)
 
 
-def _from_edges(edge_index: Tensor, num_nodes: int, backward: bool) -> Incoming:
+def _from_edges(edge_index: Tensor, size: tuple[int, int], backward: bool) -> Incoming:
     from pyg_ext.kernels.cpu import group
 
     check_edge_index(edge_index)
     edge_index = (edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index).cpu()
-    check_ids(edge_index, num_nodes, "edge_index", "nodes")
-    rows = group(edge_index[int(not backward)], num_nodes)
+    check_edge_range(edge_index, *size)
+    rows = group(edge_index[int(not backward)], size[not backward])
     neighbor = edge_index[int(backward)]
     if rows.edge is None:  # They are in order already.
         return Incoming(rows.ptr, neighbor.to(torch.int32, copy=True).contiguous())
     return Incoming(rows.ptr, neighbor.int().index_select(0, rows.edge), rows.edge)
+
+
+def sorted_by_time(graph: Incoming, time: Tensor) -> tuple[Incoming, Tensor]:
+    """The graph with each row's entries by rising `time`, and that in their order. Ties stay as they were."""
+    from pyg_ext.kernels.cpu import group
+
+    csr = graph.csr()
+    assert csr.neighbor is not None
+    check_ptr(csr.ptr, csr.num_entries)
+    row = torch.repeat_interleave(csr.ptr.diff()).int()
+    if not ((time[1:] < time[:-1]) & (row[1:] == row[:-1])).any():
+        return graph, time
+    order = time.argsort(stable=True)
+    if (by_row := group(row.index_select(0, order), csr.num_rows).edge) is not None:
+        order = order.index_select(0, by_row)
+    edge = order.to(torch.int32 if len(order) < 2**31 else torch.int64) if csr.edge is None else csr.edge[order]
+    return Incoming(graph.ptr, csr.neighbor[order], edge), time[order]
 
 
 def _matrix_rows(matrix: Any) -> tuple[Tensor, Tensor]:

@@ -1,36 +1,41 @@
 """PyG's two neighbour loaders, on our sampler and gather."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch_geometric.loader
 from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.sampler import BaseSampler, NegativeSampling, SamplerOutput
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader import LinkLoader, NodeLoader
+from torch_geometric.sampler import BaseSampler, NegativeSampling
 from torch_geometric.sampler.base import SubgraphType
 
-from pyg_ext.graph import check_ids, check_integers
-from pyg_ext.loader.arrays import Array, by_reference
-from pyg_ext.loader.batches import make_batch
-from pyg_ext.loader.sampler import NeighborSampler, check_nodes, refuse_unsupported
+from pyg_ext.internals import attributes_of
+from pyg_ext.loader.arrays import by_reference
+from pyg_ext.loader.batches import make_batch, put
+from pyg_ext.loader.sampler import FanOuts, NeighborSampler, Output
+from pyg_ext.loader.seeds import InputLinks, InputNodes, seed_links, seed_nodes
+from pyg_ext.loader.topology import EdgeKey, NodeKey, ReadyCsr, Source, ends
+
+Sampled = Data | HeteroData
 
 
 class _Loading:
     """What the two loaders share."""
 
-    data: Data
-    transform: Callable[[Data], Any] | None
-    transform_sampler_output: Callable[[SamplerOutput], SamplerOutput] | None
+    data: Source
+    custom_cls: type | None
+    transform: Callable[[Sampled], Any] | None
+    transform_sampler_output: Callable[[Output], Output] | None
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers that are not forked get the loader by pickle, and must open memory maps for themselves."""
         data = copy.copy(self.data)
-        for key, value in self.data.items():
-            if isinstance(value, np.memmap):
-                data[key] = by_reference(value)
+        for store in data.stores if isinstance(data, Data | HeteroData) else ():
+            store.update({key: by_reference(value) for key, value in store.items() if isinstance(value, np.memmap)})
         return vars(self) | {"data": data}
 
     def _keep_arguments(self, **arguments: object) -> None:
@@ -38,32 +43,36 @@ class _Loading:
         them, and the sampler stands for all that say how to sample."""
         vars(self).update(arguments)
 
-    def _filter(self, out: SamplerOutput, sampler: NeighborSampler) -> Any:
+    def _filter(self, out: Output, sampler: NeighborSampler) -> Any:
         if self.transform_sampler_output:
             out = self.transform_sampler_output(out)
-        batch = make_batch(self.data, out, sampler.num_edges)
+        batch = make_batch(self.data, out, sampler, self.custom_cls)
         self._label(batch, out)
         return batch if self.transform is None else self.transform(batch)
 
-    def _label(self, batch: Data, out: SamplerOutput) -> None:
+    def _label(self, batch: Sampled, out: Output) -> None:
         raise NotImplementedError
 
 
 class NeighborLoader(_Loading, torch_geometric.loader.NeighborLoader):
-    """PyG's `NeighborLoader` for homogeneous graphs, with its arguments and batches.
+    """PyG's `NeighborLoader`, with its arguments and batches, for graphs with or without types and times.
 
     A batch starts with its `batch_size` seeds. `n_id` and `e_id` map its nodes and edges to those of `data`.
 
     Args:
         csr: A ready graph, as for `NeighborSampler`.
         input_id: What batches report as each input's `input_id`, in place of its position.
+
+    Example:
+        >>> loader = NeighborLoader(data, [128, 64], ("driver", ids), times, time_attr="time", batch_size=512)
+        >>> next(iter(loader))["driver"].seed_time
     """
 
     def __init__(
         self,
-        data: Data,
-        num_neighbors: Sequence[int],
-        input_nodes: Array | Sequence[int] | None = None,
+        data: Source,
+        num_neighbors: FanOuts,
+        input_nodes: InputNodes = None,
         input_time: Tensor | None = None,
         replace: bool = False,
         subgraph_type: SubgraphType | str = "directional",
@@ -71,59 +80,75 @@ class NeighborLoader(_Loading, torch_geometric.loader.NeighborLoader):
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[[Data], Any] | None = None,
-        transform_sampler_output: Callable[[SamplerOutput], SamplerOutput] | None = None,
+        transform: Callable[[Sampled], Any] | None = None,
+        transform_sampler_output: Callable[[Output], Output] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
         neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
-        csr: Sequence[Array] | None = None,
+        csr: ReadyCsr | None = None,
         input_id: Tensor | None = None,
         **kwargs: Any,
     ) -> None:
-        refuse_unsupported(data, time_attr=time_attr, input_time=input_time)
         if neighbor_sampler is None:
-            options = num_neighbors, subgraph_type, replace, disjoint
-            neighbor_sampler = NeighborSampler(data, *options, weight_attr=weight_attr, directed=directed, csr=csr)
-        super().__init__(
+            options = num_neighbors, subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr
+            neighbor_sampler = NeighborSampler(data, *options, directed=directed, csr=csr)
+        time_attr = getattr(neighbor_sampler, "time_attr", time_attr)
+        if input_time is not None and time_attr is None:
+            raise ValueError("'input_time' is set, while 'time_attr' is not set")
+        seeds = input_nodes
+        if isinstance(neighbor_sampler, NeighborSampler):
+            seeds, input_time = seed_nodes(input_nodes, input_time, neighbor_sampler)
+        # The constructor in between only builds a sampler, and `install` replaces it.
+        NodeLoader.__init__(
+            self,
             data,
-            num_neighbors,
-            None if input_nodes is None else _seeds(input_nodes, data.num_nodes),
+            neighbor_sampler,
+            seeds,
+            input_time,
             transform=transform,
             transform_sampler_output=transform_sampler_output,
             filter_per_worker=filter_per_worker,
-            neighbor_sampler=neighbor_sampler,
             input_id=input_id,
             **kwargs,
         )
-        self._keep_arguments(num_neighbors=num_neighbors, neighbor_sampler=neighbor_sampler)
+        self._keep_arguments(
+            num_neighbors=num_neighbors, neighbor_sampler=neighbor_sampler, time_attr=time_attr, input_nodes=input_nodes
+        )
 
-    def filter_fn(self, out: SamplerOutput) -> Any:
+    def filter_fn(self, out: Output) -> Any:
         ours = isinstance(self.node_sampler, NeighborSampler)
         return self._filter(out, self.node_sampler) if ours else super().filter_fn(out)
 
-    def _label(self, batch: Data, out: SamplerOutput) -> None:
-        batch.input_id, batch.seed_time = out.metadata
-        batch.batch_size = len(batch.input_id)
-        if out.orig_row is not None:
+    def _label(self, batch: Sampled, out: Output) -> None:
+        input_id, time = out.metadata
+        _put_all(batch, self.input_data.input_type, input_id=input_id, seed_time=time, batch_size=input_id.size(0))
+        if isinstance(out.orig_row, dict):
+            for key, row in out.orig_row.items():
+                batch[key]._orig_edge_index = torch.stack([row, out.orig_col[key]])
+        elif out.orig_row is not None:
             batch._orig_edge_index = torch.stack([out.orig_row, out.orig_col])
 
 
 class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
-    """PyG's `LinkNeighborLoader` for homogeneous graphs, with its arguments and batches.
+    """PyG's `LinkNeighborLoader`, with its arguments and batches, for graphs with or without types and times.
 
     A batch holds the neighbourhoods of both ends of `batch_size` links, and of their negatives.
 
     Args:
         csr: A ready graph, as for `NeighborSampler`.
         input_id: What batches report as each input's `input_id`, in place of its position.
+
+    Example:
+        >>> loader = LinkNeighborLoader(data, [20, 10], ("user", "film"), neg_sampling="binary", batch_size=1024)
+        >>> next(iter(loader))["user", "film"].edge_label_index
     """
 
     def __init__(
         self,
-        data: Data,
-        num_neighbors: Sequence[int],
-        edge_label_index: Tensor | None = None,
+        data: Source,
+        num_neighbors: FanOuts,
+        edge_label_index: InputLinks = None,
         edge_label: Tensor | None = None,
         edge_label_time: Tensor | None = None,
         replace: bool = False,
@@ -134,68 +159,64 @@ class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
         neg_sampling_ratio: float | None = None,
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[[Data], Any] | None = None,
-        transform_sampler_output: Callable[[SamplerOutput], SamplerOutput] | None = None,
+        transform: Callable[[Sampled], Any] | None = None,
+        transform_sampler_output: Callable[[Output], Output] | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
         neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
-        csr: Sequence[Array] | None = None,
+        csr: ReadyCsr | None = None,
         input_id: Tensor | None = None,
         **kwargs: Any,
     ) -> None:
-        refuse_unsupported(data, time_attr=time_attr, edge_label_time=edge_label_time)
         if neighbor_sampler is None:
-            options = num_neighbors, subgraph_type, replace, disjoint
-            neighbor_sampler = NeighborSampler(data, *options, weight_attr=weight_attr, directed=directed, csr=csr)
-        _check_links(data.edge_index if edge_label_index is None else edge_label_index, edge_label, data.num_nodes)
-        super().__init__(
+            options = num_neighbors, subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr
+            neighbor_sampler = NeighborSampler(data, *options, directed=directed, csr=csr)
+        time_attr = getattr(neighbor_sampler, "time_attr", time_attr)
+        if (edge_label_time is None) != (time_attr is None):
+            given, absent = ("edge_label_time", "time_attr")[:: 1 if time_attr is None else -1]
+            raise ValueError(f"Temporal sampling needs both: '{given}' is set, while '{absent}' is not set")
+        links: Any = edge_label_index
+        if isinstance(neighbor_sampler, NeighborSampler):
+            key, links, edge_label_time = seed_links(data, links, edge_label, edge_label_time, neighbor_sampler)
+            links = links if isinstance(data, Data) else (key, links)
+        LinkLoader.__init__(
+            self,
             data,
-            num_neighbors,
-            edge_label_index,
+            neighbor_sampler,
+            links,
             edge_label,
+            edge_label_time,
             neg_sampling=neg_sampling,
             neg_sampling_ratio=neg_sampling_ratio,
             transform=transform,
             transform_sampler_output=transform_sampler_output,
             filter_per_worker=filter_per_worker,
-            neighbor_sampler=neighbor_sampler,
             input_id=input_id,
             **kwargs,
         )
+        self._keep_arguments(num_neighbors=num_neighbors, neighbor_sampler=neighbor_sampler, time_attr=time_attr)
         self._keep_arguments(
-            num_neighbors=num_neighbors, neighbor_sampler=neighbor_sampler, edge_label=edge_label, input_id=input_id
+            edge_label_index=edge_label_index, edge_label=edge_label, edge_label_time=edge_label_time, input_id=input_id
         )
 
-    def filter_fn(self, out: SamplerOutput) -> Any:
+    def filter_fn(self, out: Output) -> Any:
         ours = isinstance(self.link_sampler, NeighborSampler)
         return self._filter(out, self.link_sampler) if ours else super().filter_fn(out)
 
-    def _label(self, batch: Data, out: SamplerOutput) -> None:
-        names: tuple[str, ...] = "input_id", "edge_label_index", "edge_label", "edge_label_time"
-        if self.neg_sampling is not None and self.neg_sampling.is_triplet():
-            names = "input_id", "src_index", "dst_pos_index", "dst_neg_index", "seed_time"
-            del batch.edge_label_index, batch.edge_label_time  # they would be the whole graph's
-        for name, value in zip(names, out.metadata, strict=True):
-            batch[name] = value
+    def _label(self, batch: Sampled, out: Output) -> None:
+        key = self.input_data.input_type
+        if self.neg_sampling is None or self.neg_sampling.is_binary():
+            input_id, links, label, time = out.metadata
+            _put_all(batch, key, input_id=input_id, edge_label_index=links, edge_label=label, edge_label_time=time)
+            return
+        (input_id, sources, positives, negatives, time), (source, target) = out.metadata, ends(key)
+        _put_all(batch, key, input_id=input_id, edge_label_index=None, edge_label_time=None)  # the whole graph's
+        _put_all(batch, source, src_index=sources, seed_time=time)
+        _put_all(batch, target, dst_pos_index=positives, dst_neg_index=negatives, seed_time=time)
 
 
-def _seeds(given: Array | Sequence[int], num_nodes: int) -> Tensor:
-    """A mask or node ids, checked."""
-    seeds = given if isinstance(given, Tensor) else torch.tensor(given, dtype=None if len(given) else torch.int64)
-    if seeds.dtype != torch.bool:
-        check_nodes(seeds, num_nodes, "input_nodes")
-    elif seeds.shape not in ((num_nodes,), (num_nodes, 1)):
-        raise ValueError(f"As a mask, 'input_nodes' must have shape [{num_nodes}], but has {list(seeds.shape)}")
-    return seeds.flatten()
-
-
-def _check_links(links: Tensor | None, labels: Tensor | None, num_nodes: int) -> None:
-    if links is None:
-        raise ValueError("'data' has no 'edge_index' to take the links from; pass 'edge_label_index'")
-    check_integers(links, "edge_label_index")
-    if links.dim() != 2 or len(links) != 2:
-        raise ValueError(f"'edge_label_index' must have shape [2, links], but has {list(links.shape)}")
-    check_ids(links, num_nodes, "edge_label_index", "nodes")
-    if labels is not None and len(labels) != links.size(1):
-        raise ValueError(f"'edge_label' must have a label for each of {links.size(1)} links, but has {len(labels)}")
+def _put_all(batch: Sampled, key: NodeKey | EdgeKey, **values: object) -> None:
+    attributes = attributes_of(batch.stores[0] if key is None else batch[key])
+    for name, value in values.items():
+        put(attributes, name, value)

@@ -1,40 +1,58 @@
-"""Samples a neighbourhood, hop by hop."""
+"""PyG's sampler, on our kernels."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, Literal
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch_geometric.sampler
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.sampler import SamplerOutput
+from torch_geometric.sampler import EdgeSamplerInput, HeteroSamplerOutput, NegativeSampling, SamplerOutput
 from torch_geometric.sampler.base import DataType, NumNeighbors, SubgraphType
+from torch_geometric.sampler.neighbor_sampler import edge_sample
+from torch_geometric.typing import EdgeTypeStr
 
-from pyg_ext.graph import Csr, check_ids, check_integers, check_node_count
-from pyg_ext.loader.arrays import Array, as_tensor, by_reference
-from pyg_ext.loader.incoming import Incoming, from_csr, from_data
+from pyg_ext.graph import check_ids, check_integers, check_node_count
+from pyg_ext.loader.arrays import as_tensor
+from pyg_ext.loader.times import Timeline, TimelyNegatives, as_times
+from pyg_ext.loader.topology import EdgeKey, NodeKey, ReadyCsr, Source, check_type, ends, of_type, read
 
-_USE_PYG = "use torch_geometric's loaders with pyg-lib for that"
+if TYPE_CHECKING:
+    from pyg_ext.kernels.cpu.sampling import Sample, Workspace
+
+FanOuts = Sequence[int] | Mapping[tuple[str, ...], Sequence[int]] | NumNeighbors
+Output = SamplerOutput | HeteroSamplerOutput
+_Seeds = tuple[int, Tensor, Tensor | None]
+_CPU = torch.device("cpu")
+_LARGEST = 2**63 - 1
 
 
 class NeighborSampler(torch_geometric.sampler.NeighborSampler):
-    """PyG's `NeighborSampler` for homogeneous graphs, with its arguments and outputs.
+    """PyG's `NeighborSampler`, with its arguments and outputs, for graphs with or without types and times.
 
-    Each hop draws up to `num_neighbors[hop]` incoming edges (-1 for all) of the nodes that the hop before found. The
-    draws follow torch's seed, and do not depend on the number of threads. `is_sorted`, `share_memory` and
-    `temporal_strategy` have no effect.
+    Each hop draws up to `num_neighbors[hop]` incoming edges (-1 for all) of each type, for the nodes that the hop
+    before found. With `time_attr`, only among those whose time is at most the seed's. The draws follow torch's seed,
+    or the attribute `generator`, whatever the number of threads. `is_sorted` and `share_memory` have no effect.
 
     Args:
+        data: A `Data`, a `HeteroData`, or a `(FeatureStore, GraphStore)` pair.
+        num_neighbors: A count for each hop, or a dict of such lists by edge type.
         csr: The graph, in place of the one in `data`, as `(ptr, neighbor)` or `(ptr, neighbor, edge)`: node `i` has
-            edges from `neighbor[ptr[i]:ptr[i + 1]]`, whose ids are that slice of `edge` or else their places.
-            Contiguous int32 and int64 tensors, arrays and memory maps are neither copied nor scanned.
+            edges from `neighbor[ptr[i]:ptr[i + 1]]`, whose ids are that slice of `edge` or else their places. For a
+            `HeteroData`, a dict of those by edge type. Without times, contiguous int32 and int64 tensors, arrays and
+            memory maps are neither copied nor scanned.
+
+    Example:
+        >>> sampler = NeighborSampler(data, [15, 10])
+        >>> train, test = (NeighborLoader(data, [15, 10], seeds, neighbor_sampler=sampler) for seeds in splits)
     """
 
     def __init__(
         self,
-        data: Data,
-        num_neighbors: Sequence[int] | NumNeighbors,
+        data: Source,
+        num_neighbors: FanOuts,
         subgraph_type: SubgraphType | str = "directional",
         replace: bool = False,
         disjoint: bool = False,
@@ -46,155 +64,194 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
         directed: bool = True,
         sample_direction: Literal["forward", "backward"] = "forward",
         *,
-        csr: Sequence[Array] | None = None,
+        csr: ReadyCsr | None = None,
     ) -> None:
         # PyG's constructor is left out: it would sort a copy of the graph, and ask for pyg-lib.
-        refuse_unsupported(data, time_attr=time_attr)
-        if sample_direction not in ("forward", "backward"):
-            raise ValueError(f"'sample_direction' must be 'forward' or 'backward', but is {sample_direction!r}")
-        if sample_direction == "backward" and csr is not None:
-            raise ValueError("'csr' holds incoming edges, so it can't be sampled with sample_direction='backward'")
-        self.data_type, self.temporal_strategy = DataType.homogeneous, "uniform"
-        self.sample_direction = sample_direction
-        self.node_time = self.edge_time = self.perm = None
+        self.data_type = _data_type(data)
+        _check_options(temporal_strategy, sample_direction, time_attr, weight_attr, csr)
         self.subgraph_type = SubgraphType(subgraph_type if directed else "induced")
         self.replace, self.disjoint, self.keep_orig_edges = replace, disjoint, False
+        self.temporal_strategy, self.sample_direction, self.time_attr = temporal_strategy, sample_direction, time_attr
         self.generator: torch.Generator | None = None  # of the draws; None is the global one
-        self.num_neighbors = num_neighbors
-        self._fanouts()
+        self.perm = None  # Samples hold the edges' own ids.
 
-        if (num_nodes := data.num_nodes) is None:
-            raise ValueError("'data' does not tell how many nodes it has; set data.num_nodes")
-        self.num_nodes = int(num_nodes)
-        check_node_count(self.num_nodes)
-        backward = sample_direction == "backward"
-        self.graph = from_data(data, self.num_nodes, backward) if csr is None else from_csr(csr, self.num_nodes)
-        self.num_edges = len(self.graph.neighbor)
-        self.edge_weight = None if weight_attr is None else _entry_weights(data, weight_attr, self.graph.csr())
+        self.topology = topology = read(data, csr, sample_direction == "backward", time_attr, weight_attr)
+        self.node_types, self.edge_types = list(topology.num_nodes), list(topology.graphs)
+        self.num_nodes, self.node_time = self._as_pyg(topology.num_nodes), self._as_pyg(topology.node_times)
+        self.edge_time = None if topology.node_times else self._as_pyg(topology.times)
+        self.edge_weight = self._as_pyg(topology.weights)
+        self.edge_counts = {key: len(graph.neighbor) for key, graph in topology.graphs.items()}
+        self.num_neighbors = num_neighbors
+        self._timelines: dict[NodeKey, Timeline] = {}
+        self._idle: list[Workspace] = []
         # This loads the kernels. Forked workers would otherwise each do that again in every epoch.
-        no_seeds = torch.empty(0, dtype=torch.int64, device="cpu")
-        _Walk(self.graph.csr(), no_seeds, disjoint=False).hop(1, False, self.edge_weight, seed=0)
+        self._run([], torch.empty(0, dtype=torch.int64, device=_CPU))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"graph": Incoming(*map(by_reference, self.graph))}
+        return vars(self) | {"topology": self.topology.by_reference(), "_idle": []}
 
-    def _fanouts(self) -> list[int]:
-        given: Any = self.num_neighbors
-        if isinstance(given.values, dict):
-            raise NotImplementedError(
-                f"Heterogeneous sampling ('num_neighbors' by edge type) is not supported; {_USE_PYG}"
-            )
-        try:
-            fanouts = [max(operator.index(count), -1) for count in given.values]
-        except TypeError:
-            raise TypeError(f"'num_neighbors' must list an integer for each hop, but is {given.values!r}") from None
-        if self.replace:
-            check_node_count(max([0, *fanouts]), "draws for each node in 'num_neighbors'")
-        return fanouts
+    def _as_pyg(self, values: Mapping[Any, Any]) -> Any:
+        return values.get(None, dict(values)) if values else None
 
-    def _sample(self, seed: Tensor, seed_time: Tensor | None = None, **kwargs: Any) -> SamplerOutput:
+    @property
+    def graph(self) -> Any:
+        """The CSR that it samples, as `csr` takes it."""
+        return self._as_pyg(self.topology.graphs)
+
+    @property
+    def num_neighbors(self) -> NumNeighbors:
+        return self._num_neighbors
+
+    @num_neighbors.setter
+    def num_neighbors(self, given: FanOuts) -> None:
+        given = given if isinstance(given, NumNeighbors) else NumNeighbors(given)
+        self._hops, self._fanouts = _fanout_table(given, self.topology.graphs)
+        self._num_neighbors = given
+
+    def sample_from_edges(self, inputs: EdgeSamplerInput, neg_sampling: NegativeSampling | None = None) -> Output:
+        timelines = {}
+        for endpoint, key in zip(("src", "dst"), ends(inputs.input_type), strict=True):
+            check_type(key, self.topology.num_nodes, "edge_label_index", "node")
+            if neg_sampling is not None and key in self.topology.node_times:
+                if key not in self._timelines:
+                    self._timelines[key] = Timeline(*self.topology.node_times[key].sort(stable=True))
+                timelines[endpoint] = self._timelines[key]
+        if timelines:
+            if inputs.time is None:
+                raise ValueError("Negatives must exist by their link's time, but 'edge_label_time' is not set")
+            neg_sampling = TimelyNegatives(neg_sampling, as_times(inputs.time, "edge_label_time"), timelines)
+        out = edge_sample(inputs, self._sample, self.num_nodes, self.disjoint, None, neg_sampling)
+        if self.subgraph_type == SubgraphType.bidirectional:
+            return out.to_bidirectional(keep_orig_edges=self.keep_orig_edges)
+        return out
+
+    def _sample(
+        self, seed: Tensor | dict[str, Tensor], seed_time: Tensor | dict[str, Tensor] | None = None, **kwargs: object
+    ) -> Output:
         """PyG builds both node and link sampling on this method."""
-        refuse_temporal(seed_time=seed_time)
-        check_nodes(seed, self.num_nodes, "seed")
-        walk = _Walk(self.graph.csr(), seed.to("cpu", torch.int64, copy=True), self.disjoint)
-        for fanout in self._fanouts():
-            key = torch.randint(2**63 - 1, (), generator=self.generator, device="cpu")
-            walk.hop(fanout, bool(self.replace), self.edge_weight, int(key))
-        induced = self.subgraph_type == SubgraphType.induced
-        found, expanded, edge = walk.induced_edges() if induced else walk.sampled_edges()
-        row, col = (found, expanded) if self.sample_direction == "forward" else (expanded, found)
-        return SamplerOutput(
-            node=walk.nodes(walk.keys),
-            row=row,
-            col=col,
-            edge=edge,
-            batch=walk.keys // self.num_nodes if self.disjoint else None,
-            num_sampled_nodes=None if induced else walk.node_counts,
-            num_sampled_edges=None if induced else [len(edges[0]) for edges in walk.hops],
+        if isinstance(seed, dict):
+            times = seed_time if isinstance(seed_time, dict) else {}
+            seeds = [self._seeds(key, ids, times.get(key)) for key, ids in seed.items()]
+        else:
+            seeds = [self._seeds(None, seed, seed_time)]  # type: ignore[arg-type]
+        sample = self._run(seeds, torch.randint(_LARGEST, (self._hops,), generator=self.generator, device=_CPU))
+
+        rows = [edge_index.unbind() for edge_index in sample.edge_index]
+        counted = self.subgraph_type != SubgraphType.induced
+        if not isinstance(seed, dict):
+            counts = (sample.node_counts[0], sample.edge_counts[0]) if counted else (None, None)
+            return SamplerOutput(sample.node[0], *rows[0], sample.edge[0], (sample.batch or [None])[0], *counts)
+        nodes, edges = self.node_types, self.edge_types
+        return HeteroSamplerOutput(
+            node=dict(zip(nodes, sample.node, strict=True)),
+            row={key: row for key, (row, _) in zip(edges, rows, strict=True)},
+            col={key: col for key, (_, col) in zip(edges, rows, strict=True)},
+            edge=dict(zip(edges, sample.edge, strict=True)),
+            batch=dict(zip(nodes, sample.batch, strict=True)) if sample.batch else None,
+            num_sampled_nodes=dict(zip(nodes, sample.node_counts, strict=True)) if counted else None,
+            num_sampled_edges=dict(zip(edges, sample.edge_counts, strict=True)) if counted else None,
         )
 
+    def _seeds(self, key: NodeKey, ids: Tensor, time: Tensor | None) -> _Seeds:
+        """As the kernels take them. Those check the range."""
+        check_type(key, self.topology.num_nodes, "seed", "node")
+        check_nodes(ids, None, "seed")
+        if ids.dtype != torch.int64 or not ids.is_cpu or not ids.is_contiguous():
+            ids = ids.to(_CPU, torch.int64).contiguous()
+        if self.time_attr is None:
+            time = None
+        elif time is None:
+            self.check_own_times(key, "seed_time")
+            check_nodes(ids, self.topology.num_nodes[key], "seed", key)
+            time = self.topology.node_times[key].index_select(0, ids)
+        elif len(time := as_times(time, "seed_time")) != len(ids):
+            raise ValueError(f"'seed_time' must have a time for each of {len(ids)} seeds, but has {len(time)}")
+        return self.node_types.index(key), ids, time
 
-_Edges = tuple[Tensor, Tensor, Tensor]  # the end that was found, the end that was expanded, and the id
+    def check_own_times(self, key: NodeKey, name: str) -> None:
+        """For seeds that come without times."""
+        if self.time_attr is not None and key not in self.topology.node_times:
+            raise ValueError(
+                f"The seeds{of_type(key)} have no '{self.time_attr}' of their own, so '{name}' must be set"
+            )
 
+    def _run(self, seeds: list[_Seeds], random: Tensor) -> "Sample":
+        if self.replace:
+            check_node_count(max([0, *self._fanouts]), "draws for each node in 'num_neighbors'")
+        try:
+            workspace = self._idle.pop()
+        except IndexError:  # It is the first call, or another thread is sampling.
+            workspace = self._workspace()
+        induced, last = self.subgraph_type == SubgraphType.induced, self.temporal_strategy == "last"
+        options = self._hops, self._fanouts, bool(self.replace), bool(self.disjoint), induced, last
+        sample = workspace.sample(seeds, random, *options)
+        self._idle.append(workspace)
+        return sample
 
-class _Walk:
-    """One batch as it grows. A node's key is its id, plus, if `disjoint`, its seed's place times the graph's size."""
+    def _workspace(self) -> "Workspace":
+        from pyg_ext.kernels.cpu.sampling import Edges, Workspace
 
-    def __init__(self, csr: Csr, seeds: Tensor, disjoint: bool) -> None:
-        self.csr, self.disjoint = csr, disjoint
-        self.keys = seeds + csr.num_rows * torch.arange(len(seeds), device="cpu") if disjoint else seeds.contiguous()
-        self.span = csr.num_rows * (len(seeds) if disjoint else 1)
-        self.node_counts = [len(seeds)]
-        self.hops: list[_Edges] = []
-
-    def nodes(self, keys: Tensor) -> Tensor:
-        return keys % self.csr.num_rows if self.disjoint else keys
-
-    def hop(self, fanout: int, replace: bool, weight: Tensor | None, seed: int) -> None:
-        before = len(self.keys)
-        self.keys, edges = self._expand(before - self.node_counts[-1], fanout, replace, weight, seed)
-        self.node_counts.append(len(self.keys) - before)
-        self.hops.append(edges)
-
-    def sampled_edges(self) -> _Edges:
-        nothing = self.keys.new_empty(0)
-        found, expanded, edge = (torch.cat([nothing, *(hop[column] for hop in self.hops)]) for column in range(3))
-        return found, expanded, edge
-
-    def induced_edges(self) -> _Edges:
-        _, (found, expanded, edge) = self._expand(0)
-        inside = (found < len(self.keys)).nonzero().squeeze(1)
-        return found[inside], expanded[inside], edge[inside]
-
-    def _expand(self, first: int, *how: Any) -> tuple[Tensor, _Edges]:
-        """Draws edges of the nodes from `first` on. Gives the keys with the new ones appended, and the edges."""
-        from pyg_ext.kernels.cpu.relabel import relabel_
-        from pyg_ext.kernels.cpu.sampling import draw_edges
-
-        frontier = self.keys[first:]
-        nodes = self.nodes(frontier)
-        position, found, edge = draw_edges(self.csr, nodes, *how)
-        check_ids(found, self.csr.num_rows, "neighbor", "nodes")
-        check_ids(edge, self.csr.num_entries, "edge", "edges")
-        if self.disjoint:
-            found += (frontier - nodes).index_select(0, position)
-        keys = relabel_(found, self.keys, self.span)
-        return keys, (found, position.add_(first), edge)
-
-
-def _entry_weights(data: Data, name: str, csr: Csr) -> Tensor:
-    if name not in data:
-        raise ValueError(f"'weight_attr' is {name!r}, but 'data' has only {sorted(data.keys())}")
-    weight = as_tensor(data[name]).detach()
-    if weight.shape not in ((csr.num_entries,), (csr.num_entries, 1)):
-        raise ValueError(
-            f"'{name}' must have shape [{csr.num_entries}], a weight an edge, but has {list(weight.shape)}"
-        )
-    weight = weight.flatten().to("cpu", torch.float64 if weight.dtype == torch.float64 else torch.float32)
-    for extreme in map(float, torch.aminmax(weight) if len(weight) else ()):
-        if not 0 <= extreme < torch.inf:
-            raise ValueError(f"'{name}' holds {extreme}, but sampling weights must be finite and at least 0")
-    return weight.clone(memory_format=torch.contiguous_format) if csr.edge is None else weight.index_select(0, csr.edge)
+        topology, backward, relations = self.topology, self.sample_direction == "backward", []
+        for key, graph in topology.graphs.items():
+            source, target = map(self.node_types.index, ends(key)[:: -1 if backward else 1])
+            ptr, neighbor, edge = as_tensor(graph.ptr), as_tensor(graph.neighbor), graph.csr().edge
+            extras = topology.times.get(key), topology.weights.get(key), of_type(key)
+            relations.append(Edges(source, target, ptr, neighbor, edge, *extras))
+        return Workspace(list(topology.num_nodes.values()), list(map(of_type, self.node_types)), relations, backward)
 
 
-def check_nodes(nodes: Tensor, num_nodes: int, name: str) -> None:
+def _data_type(data: object) -> DataType:
+    try:
+        return DataType.from_data(data)
+    except ValueError:
+        kinds = f"a {Data.__name__}, a {HeteroData.__name__} or a (FeatureStore, GraphStore) pair"
+        raise TypeError(f"'data' must be {kinds}, but is a {type(data).__name__}") from None
+
+
+def _check_options(strategy: str, direction: str, time_attr: object, weight_attr: object, csr: object) -> None:
+    if strategy not in ("uniform", "last"):
+        raise ValueError(f"'temporal_strategy' must be 'uniform' or 'last', but is {strategy!r}")
+    if direction not in ("forward", "backward"):
+        raise ValueError(f"'sample_direction' must be 'forward' or 'backward', but is {direction!r}")
+    if direction == "backward" and csr is not None:
+        raise ValueError("'csr' holds incoming edges, so it can't be sampled with sample_direction='backward'")
+    if direction == "backward" and time_attr is not None:
+        raise NotImplementedError("As in PyG, 'time_attr' can't be combined with sample_direction='backward'")
+    if time_attr is not None and weight_attr is not None:
+        raise ValueError("'time_attr' and 'weight_attr' can't be combined")
+
+
+def _fanout_table(given: NumNeighbors, keys: Mapping[EdgeKey, object]) -> tuple[int, "array[int]"]:
+    """The number of hops, and the fan-outs as `[hops, edge types]`."""
+    if not isinstance(given.values, dict):
+        lists = [_integers(given.values, None)] * max(len(keys), 1)
+    else:
+        named = {key: EdgeTypeStr(key) for key in keys if key is not None}
+        for name in given.values.keys() - named.values():
+            check_type(name.to_tuple(), keys, "num_neighbors", "edge")
+        if missing := [key for key in keys if named.get(key) not in given.values and given.default is None]:  # type: ignore[arg-type]
+            raise ValueError(f"'num_neighbors' has no fan-out for the edges{of_type(missing[0])}")
+        lists = [_integers(given.values.get(named.get(key), given.default), key) for key in keys]  # type: ignore[arg-type]
+        if len(set(map(len, lists))) > 1:
+            hops = dict(zip(keys, map(len, lists), strict=True))
+            raise ValueError(
+                f"The number of hops must be the same across all edge types, but 'num_neighbors' has {hops}"
+            )
+    by_hop = list(zip(*lists, strict=True))
+    return len(by_hop), array("q", [count for counts in by_hop for count in counts])
+
+
+def _integers(counts: Sequence[int], key: EdgeKey) -> list[int]:
+    try:
+        return [min(max(operator.index(count), -1), _LARGEST) for count in counts]
+    except TypeError:
+        where = "" if key is None else f" for {key!r}"
+        raise TypeError(f"'num_neighbors' must list an integer for each hop, but is {counts!r}{where}") from None
+
+
+def check_nodes(nodes: Tensor, num_nodes: int | None, name: str, key: NodeKey = None) -> None:
     check_integers(nodes, name)
     if nodes.dim() != 1:
         raise ValueError(f"'{name}' must have one dimension, but has shape {list(nodes.shape)}")
-    check_ids(nodes, num_nodes, name, "nodes")
-
-
-def refuse_unsupported(data: Any, **times: Any) -> None:
-    if isinstance(data, HeteroData):
-        raise NotImplementedError(f"Heterogeneous sampling (HeteroData) is not supported; {_USE_PYG}")
-    if isinstance(data, tuple | list):
-        raise NotImplementedError(f"Sampling from a FeatureStore and a GraphStore is not supported; {_USE_PYG}")
-    if not isinstance(data, Data):
-        raise TypeError(f"'data' must be a torch_geometric.data.Data, but is a {type(data).__name__}")
-    refuse_temporal(**times)
-
-
-def refuse_temporal(**times: Any) -> None:
-    for name, value in times.items():
-        if value is not None:
-            raise NotImplementedError(f"Temporal sampling ('{name}') is not supported; {_USE_PYG}")
+    if num_nodes is not None:
+        check_ids(nodes, num_nodes, name, f"nodes{of_type(key)}")

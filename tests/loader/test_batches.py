@@ -15,6 +15,7 @@ from torch_geometric.utils import to_dense_adj
 
 from pyg_ext.kernels.cpu import gather as gathering
 from pyg_ext.loader import LinkNeighborLoader, NeighborLoader, NeighborSampler
+from pyg_ext.loader import batches as cutting
 from tests.loader.graphs import as_lists, assert_part_of, attributed, breadth_first, incoming
 from tests.support import assert_agree, graphs
 
@@ -118,7 +119,8 @@ def test_a_sparse_adjacency_gives_sparse_batches(layout):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool])
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (32,), (47,), (100,), (3, 20)], ids=str)
-def test_features_of_any_kind_are_copied_bit_for_bit(dtype, shape):
+def test_features_of_any_kind_are_copied_bit_for_bit(dtype, shape, monkeypatch):
+    monkeypatch.setattr(cutting, "_LEAST_GATHERED", 0)
     data = attributed()
     bits = torch.randint(2 if dtype == torch.bool else 256, (40 * torch.Size(shape).numel() * 8,), dtype=torch.uint8)
     data.x = bits.view(dtype)[: len(bits) // 8].view(40, *shape)
@@ -128,6 +130,7 @@ def test_features_of_any_kind_are_copied_bit_for_bit(dtype, shape):
 
 
 def test_dense_features_take_the_kernel_and_others_do_not(monkeypatch):
+    monkeypatch.setattr(cutting, "_LEAST_GATHERED", 0)
     data, seen, gather = attributed(), [], gathering.gather_rows
     monkeypatch.setattr(gathering, "gather_rows", lambda x, index: (seen.append(x), gather(x, index))[1])
     data.columns, data.learned = data.x.t().contiguous().t(), data.x.clone().requires_grad_()
@@ -228,6 +231,8 @@ def rebuilt(loader):
         (NeighborLoader, {"input_nodes": torch.arange(40) % 2 == 0, "replace": True, "disjoint": True}),
         (NeighborLoader, {"input_id": torch.arange(40) + 7, "subgraph_type": "induced", "weight_attr": "weight"}),
         (NeighborLoader, {"csr": (torch.arange(41), torch.arange(40).flip(0))}),
+        (NeighborLoader, {"time_attr": "y", "input_time": torch.arange(40) % 2, "temporal_strategy": "last"}),
+        (LinkNeighborLoader, {"time_attr": "y", "edge_label_time": torch.arange(300) % 2, "neg_sampling": "binary"}),
         (LinkNeighborLoader, {"edge_label": torch.arange(300), "neg_sampling_ratio": 1.0}),
         (LinkNeighborLoader, {"edge_label_index": torch.arange(40).view(2, 20), "input_id": torch.arange(20) + 7}),
     ],

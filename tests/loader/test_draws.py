@@ -1,8 +1,6 @@
 """Which edges are drawn, and how often."""
 
-import itertools
 import math
-from collections import Counter
 
 import pytest
 import torch
@@ -10,10 +8,8 @@ from scipy.stats import chisquare
 from torch_geometric.data import Data
 
 from pyg_ext.loader import NeighborLoader
-from tests.loader.graphs import as_lists, attributed
+from tests.loader.graphs import LEVEL, as_lists, attributed, exact_chances, fit
 from tests.support import torch_threads
-
-LEVEL = 1e-3
 
 
 def draws(degree, fanout, count, weight=None, calls=1, **options):
@@ -22,25 +18,6 @@ def draws(degree, fanout, count, weight=None, calls=1, **options):
     data = Data(edge_index=star, num_nodes=degree + 1, weight=weight)
     options |= {"batch_size": count // calls, "weight_attr": None if weight is None else "weight"}
     return torch.cat([batch.e_id for batch in NeighborLoader(data, [fanout], [0] * count, **options)]).view(count, -1)
-
-
-def fit(rows, chances):
-    """The p-value of the rows as sets, each of which must be possible."""
-    seen = Counter(map(tuple, rows.sort().values.tolist()))
-    chances = {outcome: chance for outcome, chance in chances.items() if chance > 0}
-    assert set(seen) <= set(chances)
-    return chisquare([seen[outcome] for outcome in chances], [len(rows) * chance for chance in chances.values()]).pvalue
-
-
-def exact_chances(weights, fanout, replace):
-    """Of each set, when edges are drawn one after another in proportion to their weights."""
-    chances, edges = Counter(), range(len(weights))
-    for order in itertools.product(edges, repeat=fanout) if replace else itertools.permutations(edges, fanout):
-        left = [sum(weights) - sum(weights[edge] for edge in order[:turn]) * (not replace) for turn in range(fanout)]
-        chances[tuple(sorted(order))] += math.prod(
-            weights[edge] / total for edge, total in zip(order, left, strict=True)
-        )
-    return chances
 
 
 @pytest.mark.parametrize("replace", [False, True])

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 from torch_geometric.sampler import NodeSamplerInput
 
 from pyg_ext.loader import LinkNeighborLoader, NeighborLoader, NeighborSampler
-from tests.loader.graphs import attributed
+from tests.loader.graphs import RATED, RATES, attributed, ratings
 
 EDGES = torch.tensor([[1, 2, 0], [0, 0, 1]])
 
@@ -23,11 +23,21 @@ def csr(*columns):
 @pytest.mark.parametrize(
     ("data", "options", "error", "message"),
     [
-        (HeteroData(), {}, NotImplementedError, "Heterogeneous sampling"),
-        (small(), {"num_neighbors": {("a", "to", "b"): [1]}}, NotImplementedError, "Heterogeneous sampling"),
-        (small(), {"time_attr": "time"}, NotImplementedError, r"Temporal sampling \('time_attr'"),
-        (small(), {"input_time": torch.zeros(3)}, NotImplementedError, r"Temporal sampling \('input_time'"),
-        ((None, None), {}, NotImplementedError, "FeatureStore"),
+        (small(), {"num_neighbors": {RATES: [1]}}, ValueError, "names the edge type .*'rates'.* has no types"),
+        (small(), {"input_nodes": "user"}, ValueError, "names the node type 'user', but the graph has no types"),
+        (small(), {"time_attr": "time"}, ValueError, "'time_attr' is 'time', but 'data' has only"),
+        (small(), {"input_time": torch.zeros(3)}, ValueError, "'time_attr' is not set"),
+        (small(), {"temporal_strategy": "first"}, ValueError, "'temporal_strategy' must be"),
+        (small(t=torch.ones(3)), {"time_attr": "t"}, ValueError, "'t' must hold integer times, but is torch.float32"),
+        (small(t=np.zeros(3, "datetime64[s]")), {"time_attr": "t"}, ValueError, "'t' must hold integer times"),
+        (small(t=torch.arange(4)), {"time_attr": "t"}, ValueError, "each of 3 nodes or 3 edges, but has 4"),
+        (small(edge_t=EDGES[0]), {"time_attr": "edge_t"}, ValueError, "no 'edge_t' of their own, so 'input_time'"),
+        (small(t=EDGES[0]), {"time_attr": "t", "weight_attr": "t"}, ValueError, "can't be combined"),
+        (small(t=EDGES[0]), {"time_attr": "t", "input_time": torch.ones(3)}, ValueError, "'input_time' must hold int"),
+        (small(t=EDGES[0]), {"time_attr": "t", "input_time": EDGES[0, :2]}, ValueError, "each of 3 seeds, but has 2"),
+        (small(t=EDGES[0]), {"time_attr": "t"} | csr([0, 2, 1, 2], [0, 0]), ValueError, "'ptr' must never fall"),
+        (small(t=EDGES[0]), {"time_attr": "t"} | csr([0, 1, 2, 2], [0, 3]), IndexError, "'neighbor' holds 3"),
+        ((None, None), {}, TypeError, "FeatureStore"),
         (EDGES, {}, TypeError, "is a Tensor"),
         (small(), {"num_neighbors": 5}, TypeError, "an integer for each hop"),
         (small(), {"num_neighbors": [1.5]}, TypeError, "an integer for each hop"),
@@ -66,7 +76,7 @@ def test_node_loader(data, options, error, message):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"edge_label_time": torch.zeros(3)}, NotImplementedError, r"Temporal sampling \('edge_label_time'"),
+        ({"edge_label_time": torch.zeros(3)}, ValueError, "'time_attr' is not set"),
         ({"edge_label_index": EDGES + 1}, IndexError, "'edge_label_index' holds 3"),
         ({"edge_label_index": EDGES.t()}, ValueError, r"must have shape \[2, links\]"),
         ({"edge_label": torch.ones(2)}, ValueError, "a label for each of 3 links"),
@@ -75,6 +85,64 @@ def test_node_loader(data, options, error, message):
 def test_link_loader(options, error, message):
     with pytest.raises(error, match=message):
         LinkNeighborLoader(small(), [2], **options)
+
+
+def changed(key, **attributes):
+    data = ratings()
+    data[key].update(attributes)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "error", "message"),
+    [
+        (None, {"input_nodes": None}, ValueError, r"must name its node type, and the graph has \['user', 'film'\]"),
+        (None, {"input_nodes": "users"}, ValueError, "'input_nodes' names the node type 'users'"),
+        (None, {"input_nodes": ("user", [20])}, IndexError, "holds 20, but there are 20 nodes of type 'user'"),
+        (None, {"num_neighbors": {RATES: [1]}}, ValueError, "no fan-out for the edges of type .*'rev_rates'"),
+        (None, {"num_neighbors": {RATES: [1], RATED: [1], ("a", "b"): [1]}}, ValueError, "type .'a', 'to', 'b'."),
+        (None, {"num_neighbors": {RATES: [1], RATED: [1, 1]}}, ValueError, "number of hops must be the same"),
+        (None, {"num_neighbors": {RATES: [1], RATED: 1}}, TypeError, "an integer for each hop.*'rev_rates'"),
+        (None, {"time_attr": "time"}, ValueError, "seeds of type 'user' have no 'time' of their own"),
+        (None, {"weight_attr": "x"}, ValueError, "'weight_attr' names the edge type 'user'"),
+        (None, {"csr": (EDGES[0], EDGES[1])}, TypeError, "a dict by edge type"),
+        (None, {"csr": {RATES: (EDGES[0], EDGES[1])}}, ValueError, "'rates'.*31 offsets for 30 nodes"),
+        (("user", {"time": torch.arange(20)}), {"time_attr": "time"}, ValueError, "is on both"),
+        (("user", {"t": torch.arange(19)}), {"time_attr": "t"}, ValueError, "each of 20 nodes of type 'user'"),
+        ((RATES, {"time": torch.ones(200)}), {"time_attr": "time"}, ValueError, "'rates'.*must hold integer times"),
+        ((RATES, {"time": torch.arange(9)}), {"time_attr": "time"}, ValueError, r"'rates'.*must have shape \[200\]"),
+        ((RATES, {"edge_index": EDGES + 18}), {}, IndexError, "'rates'.*holds 20, but there are 20 source nodes"),
+        ((("user", "buys", "book"), {"edge_index": EDGES}), {}, ValueError, "names the node type 'book'"),
+    ],
+)
+def test_typed_node_loader(change, options, error, message):
+    data = ratings() if change is None else changed(change[0], **change[1])
+    with pytest.raises(error, match=message):
+        NeighborLoader(data, **{"num_neighbors": [2], "input_nodes": "user"} | options)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"edge_label_index": EDGES}, ValueError, "must name its edge type"),
+        ({"edge_label_index": ("user", "buys", "film")}, ValueError, "names the edge type .*'buys'"),
+        ({"edge_label_index": (("user", "book"), EDGES)}, ValueError, "names the node type 'book'"),
+        ({"edge_label_index": (RATES, EDGES + 18)}, IndexError, "holds 20, but there are 20 nodes of type 'user'"),
+        ({"time_attr": "time"}, ValueError, "'edge_label_time' is not set"),
+        ({"time_attr": "time", "edge_label_time": torch.ones(200)}, ValueError, "must hold integer times"),
+        ({"time_attr": "time", "edge_label_time": torch.arange(3)}, ValueError, "each of 200 links, but has 3"),
+        (
+            {"time_attr": "year", "edge_label_time": torch.arange(200), "neg_sampling": "binary"},
+            ValueError,
+            "the time 0, but no node exists by then to be its negative target",
+        ),
+    ],
+)
+def test_typed_link_loader(options, error, message):
+    with pytest.raises(error, match=message):
+        LinkNeighborLoader(changed("film", year=torch.arange(30) + 1), [2], **{"edge_label_index": RATES} | options)(
+            [0]
+        )
 
 
 def test_the_sampler_checks_seeds_that_no_loader_has_seen():
