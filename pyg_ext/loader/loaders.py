@@ -23,8 +23,8 @@ from pyg_ext.loader.topology import EdgeKey, NodeKey, ReadyCsr, Source, ends
 Sampled = Data | HeteroData
 
 
-class _Loading:
-    """What the two loaders share."""
+class _Loading(torch.utils.data.DataLoader):
+    """What the two loaders share. It is a `DataLoader` so that `install` can give PyG's instances our classes."""
 
     data: Source
     custom_cls: type | None

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.loader.utils import get_edge_label_index
 
 from pyg_ext.graph import check_ids, check_integers
 from pyg_ext.loader.arrays import Array
 from pyg_ext.loader.sampler import NeighborSampler, check_nodes
 from pyg_ext.loader.times import as_times
-from pyg_ext.loader.topology import EdgeKey, Source, check_type, ends, of_type
+from pyg_ext.loader.topology import EdgeKey, Source, check_type, ends, of_type, stored_edges
 
 Nodes = Array | Sequence[int] | None
 InputNodes = Nodes | str | tuple[str, Nodes]
@@ -61,7 +60,7 @@ def seed_links(
         if isinstance(data, Data | HeteroData):
             links = getattr(data[key] if key else data, "edge_index", None)
         else:
-            links = get_edge_label_index(data, key)[1] if key else torch.stack(data[1].coo()[:2])
+            links = stored_edges(data[1], key)
         if links is None:
             raise ValueError("'data' has no 'edge_index' to take the links from; pass 'edge_label_index'")
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, remote_backend_utils
+from torch_geometric.data.graph_store import EdgeLayout
 
 from pyg_ext.graph import check_ids, check_node_count
 from pyg_ext.loader.arrays import Array, as_tensor, by_reference
@@ -111,10 +112,9 @@ def _from_data(data: Data | HeteroData, csr: ReadyCsr | None, backward: bool) ->
 
 
 def _from_stores(features: FeatureStore, store: GraphStore, backward: bool) -> Topology:
-    keys = list(dict.fromkeys(attr.edge_type for attr in store.get_all_edge_attrs()))
-    row, col, order = store.csr() if backward else store.csc()
+    attrs = store.get_all_edge_attrs()
+    keys = list(dict.fromkeys(attr.edge_type for attr in attrs))
     if keys == [None]:
-        row, col, order = {None: row}, {None: col}, {None: order}
         num_nodes: dict[NodeKey, int] = {None: _count_untyped(features, store)}
     else:
         names = [attr.group_name for attr in features.get_all_tensor_attrs() if isinstance(attr.group_name, str)]
@@ -123,14 +123,24 @@ def _from_stores(features: FeatureStore, store: GraphStore, backward: bool) -> T
     for name, count in num_nodes.items():
         check_node_count(count, f"nodes{of_type(name)}")
     topology = Topology(num_nodes, {})
+    ready = {attr.edge_type: attr for attr in attrs if attr.layout == EdgeLayout.CSC and not backward}
     for key in keys:
-        ptr, neighbor = (row[key], col[key]) if backward else (col[key], row[key])
-        count = num_nodes[ends(key)[not backward]]
-        if len(ptr) <= count:  # Without a size, a store stops at the last node that has an edge.
-            ptr = torch.cat([ptr, ptr[-1:].expand(count + 1 - len(ptr))])
+        sources, targets = (num_nodes[end] for end in ends(key))
         with _naming(key):
-            topology.graphs[key] = from_csr((ptr, neighbor, order[key]), count)
+            if key in ready:
+                neighbor, ptr = map(as_tensor, store.get_edge_index(ready[key]))
+                if len(ptr) <= targets:  # It stops at the last node that has an edge.
+                    ptr = torch.cat([ptr, ptr[-1:].expand(targets + 1 - len(ptr))])
+                topology.graphs[key] = from_csr((ptr, neighbor), targets)
+            else:  # The store's own `csc` would leave the order of a node's edges to an unstable sort.
+                edges = {"edge_index": stored_edges(store, key)}
+                topology.graphs[key] = from_storage(edges, (sources, targets), backward)
     return topology
+
+
+def stored_edges(store: GraphStore, key: EdgeKey) -> Tensor:
+    """As an `edge_index`."""
+    return torch.stack(store.coo()[:2] if key is None else [by_type[key] for by_type in store.coo([key])[:2]])
 
 
 def _count_untyped(features: FeatureStore, store: GraphStore) -> int:

@@ -34,8 +34,10 @@ def test_full_fanout_and_last_give_the_oracles_batches(random, unused_nodes):
     assert_typed_part_of(batch, data)
 
 
-def test_the_oracle_gives_pyg_libs_batches():
+def test_the_oracle_gives_pyg_libs_batches(monkeypatch):
+    """PyG leaves the order of a node's edges to an unstable sort, unless they have times."""
     pytest.importorskip("pyg_lib")
+    monkeypatch.setattr("torch_geometric.sampler.utils.index_sort", lambda index: index.sort(stable=True))
     for seed in range(300):
         data, options = settled_case(Random(seed))
         (batch,) = torch_geometric.loader.NeighborLoader(data, **options)
