@@ -90,6 +90,12 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"topology": self.topology.by_reference(), "_idle": []}
 
+    def __copy__(self) -> "NeighborSampler":
+        """Copies share the graph and the workspaces."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def _as_pyg(self, values: Mapping[Any, Any]) -> Any:
         return values.get(None, dict(values)) if values else None
 
