@@ -9,7 +9,6 @@ import gc
 import os
 import platform
 import re
-import signal
 import socket
 import sys
 import tempfile
@@ -25,6 +24,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .processes import fork_workers
 from .work import CONTENDERS, Job, Sample, Work
 
 PACKAGES = "torch", "torch-geometric", "numba", "triton", "torch-scatter", "torch-sparse", "pyg-lib", "dgl"
@@ -224,23 +224,6 @@ def serve(connection: Connection) -> None:
         connection.send(reply)
 
 
-def fork_workers(requests: socket.socket, imports: list[str]) -> None:
-    warnings.filterwarnings("ignore", "Sparse .*", UserWarning)
-    if util.find_spec("torch_geometric") and not torch.version.cuda:  # Its import starts CUDA, which no fork survives.
-        for name in ("torch_geometric", *imports):
-            import_module(name)
-    gc.freeze()  # Or else each worker's first collection copies every page that it shares.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sockets := socket.recv_fds(requests, 1, 1)[1]:
-        if os.fork() == 0:
-            try:
-                requests.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                serve(Connection(sockets[0]))
-            finally:
-                os._exit(0)
-        os.close(sockets[0])
-
-
 if __name__ == "__main__":
-    fork_workers(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    warnings.filterwarnings("ignore", "Sparse .*", UserWarning)
+    fork_workers(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:], serve)
