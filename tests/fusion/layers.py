@@ -81,7 +81,7 @@ CASES = {
     "EGConv": Case(lambda: pyg.EGConv(W, 2 * W, ["symnorm", "max", "std"])),
     "FAConv": Case(lambda: pyg.FAConv(W), "x x edges"),
     "FastRGCNConv": Case(lambda: pyg.FastRGCNConv(W, 8, TYPES), "x edges types"),
-    "FastRGCNConv blocks": Case(lambda: pyg.FastRGCNConv(W, 8, TYPES, num_blocks=2), "x edges types", "stops"),
+    "FastRGCNConv blocks": Case(lambda: pyg.FastRGCNConv(W, 8, TYPES, num_blocks=2), "x edges types"),
     "FeaStConv": Case(lambda: pyg.FeaStConv(W, W, heads=HEADS)),
     "FiLMConv": Case(lambda: pyg.FiLMConv(W, W)),
     "FiLMConv typed": Case(lambda: pyg.FiLMConv(W, 3 * W, TYPES), "pair across types"),

@@ -77,15 +77,15 @@ def test_a_network(case):
         check(case)
 
 
-@pytest.mark.parametrize("shift", [0, 1e4])
-def test_batch_norm_keeps_its_digits_and_its_buffers(shift):
+@pytest.mark.parametrize(("shift", "tolerance"), [(0, 1e-9), (1e5, 1e-7)])  # stock loses those digits
+def test_batch_norm_keeps_its_digits_and_its_buffers(shift, tolerance):
     ours, stock = twins(Network(deep(nn.BatchNorm1d(WIDTH), nn.ReLU())))
     for layer in (ours, stock):
         layer.network[0][2].bias.requires_grad_(False).add_(shift)  # its gradient would be nothing but rounding
     inputs = arguments("x edges")
     for trains in (True, True, False):
         found, wanted = (step(layer.train(trains), *inputs) for layer in (ours, stock))
-        assert_agree([*found, *ours.buffers()], [*wanted, *stock.buffers()], 1e-9)
+        assert_agree([*found, *ours.buffers()], [*wanted, *stock.buffers()], tolerance)
 
 
 def test_dropout_draws_one_mask_whatever_the_blocks():
