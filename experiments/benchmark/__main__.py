@@ -4,6 +4,8 @@ Calls are forward and backward, with the gradients of the input and the paramete
 own process for each case and the same thread count. After a warm-up whose outputs are compared, they take
 turns, and a figure is the median of the turns' medians. The exit status is 1 if data is missing, or if one
 of our routes fails or gives other outputs; a missed target leaves it at 0.
+
+For whole scripts, see python -m experiments.benchmark.programs.
 """
 
 import argparse
@@ -92,16 +94,19 @@ def beside_checkout(case: Case) -> Case:
     return replace(case, targets=(*case.targets, faster(1 / 1.15, "checkout"))) if "ours" in case.contenders else case
 
 
+def hardware() -> list[str]:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return [models[0], f"{len(os.sched_getaffinity(0))} cores", f"{memory:.0f} GiB"]
+
+
 def describe(bench: Bench) -> report.Record:
     versions = {name: dict(found) for name, found in bench.versions.items()}
     gpus = {found.pop("gpu") for found in versions.values() if "gpu" in found}
-    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    hardware = [*gpus, models[0], f"{len(os.sched_getaffinity(0))} cores", f"{memory:.0f} GiB"]
     settings = {name: getattr(bench.settings, name) for name in ("threads", "rounds", "fewest_rounds", "backend")}
     if other := bench.settings.checkout:
         settings["checkout"] = commit(other) or other.name
-    return {"hardware": ", ".join(hardware), **settings, "versions": versions}
+    return {"hardware": ", ".join([*gpus, *hardware()]), **settings, "versions": versions}
 
 
 def commit(folder: Path) -> str:

@@ -1,12 +1,16 @@
 """Starts workers and talks to them. A worker that fails takes nothing else with it."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
+from importlib import import_module, util
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +21,12 @@ class Interpreter:
     """A Python environment with its imports paid for once."""
 
     def __init__(
-        self, python: str, threads: int, variables: tuple[tuple[str, str], ...] = (), imports: tuple[str, ...] = ()
+        self,
+        python: str,
+        threads: int,
+        variables: tuple[tuple[str, str], ...] = (),
+        imports: tuple[str, ...] = (),
+        start: tuple[str, ...] = ("-m", f"{__package__}.worker"),
     ) -> None:
         self.requests, theirs = socket.socketpair()
         environment = os.environ | {
@@ -29,7 +38,7 @@ class Interpreter:
         }
         with theirs:
             self.process = subprocess.Popen(
-                [python, "-m", f"{__package__}.worker", str(theirs.fileno()), *imports],
+                [python, *start, str(theirs.fileno()), *imports],
                 cwd=REPOSITORY,
                 env=environment,
                 stdout=sys.__stderr__,
@@ -41,8 +50,28 @@ class Interpreter:
         self.process.wait()
 
 
+def fork_workers(requests: socket.socket, imports: list[str], serve: Callable[[Connection], None]) -> None:
+    """What an `Interpreter` runs: `serve`, in a new process for each `Worker`."""
+    import torch
+
+    if util.find_spec("torch_geometric") and not torch.version.cuda:  # Its import starts CUDA, which no fork survives.
+        for name in ("torch_geometric", *imports):
+            import_module(name)
+    gc.freeze()  # Or else each worker's first collection copies every page that it shares.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sockets := socket.recv_fds(requests, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                requests.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                serve(Connection(sockets[0]))
+            finally:
+                os._exit(0)
+        os.close(sockets[0])
+
+
 class Worker:
-    """A process that answers `worker.Runner`'s requests. After a failure, every answer is None."""
+    """A process that answers requests. After a failure, every answer is None."""
 
     def __init__(self, interpreter: Interpreter, timeout: float) -> None:
         self.timeout = timeout
