@@ -11,7 +11,7 @@ from typing_extensions import Self
 from pyg_ext.fusion.expression.values import PRODUCTS, Value
 from pyg_ext.fusion.plan.epilogues import with_epilogue
 from pyg_ext.fusion.plan.stages import Stage
-from pyg_ext.fusion.routing import load_kernels
+from pyg_ext.fusion.routing import is_gpu, load_kernels
 from pyg_ext.graph import Csr
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.interface import Kernels
@@ -135,7 +135,7 @@ def _call(value: Value, given: Sequence[Tensor], bindings: Bindings, runner: Run
         left, right = (
             (first.reshape(-1, columns), right.t()) if value.op == "linear" else (first.reshape(-1, rows), right)
         )
-    if like.is_cpu and runner is not eager.run_program:
+    if not is_gpu(like.device) and runner is not eager.run_program:
         return [load_kernels("cpu").matmul(left, right).view(-1, value.width)]
     with torch.autocast(like.device.type, enabled=False):
         return [(left @ right).reshape(-1, value.width)]
