@@ -5,7 +5,7 @@ over nodes is the same thing, with nodes for edges.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
@@ -84,6 +84,9 @@ class Operands(NamedTuple):
     columns: Sequence[Tensor]  # int32, in the order of the entries of `rows`
     num_edges: int
     lengths: Sequence[int]  # of the outputs
+
+
+Launch = Callable[[Sequence[Tensor], Sequence[float]], list[Tensor]]  # of a program, on tensors and numbers
 
 
 class Reducer(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs a `Program`: allocates its results, launches its generated kernel, and merges what the threads leave."""
 
 import functools
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
@@ -17,13 +18,14 @@ from pyg_ext.kernels.cpu.language.layout import HAS_AVX512, POINTERS, tiling
 from pyg_ext.kernels.cpu.language.memory import empty, zeros
 from pyg_ext.kernels.cpu.language.rows import Plan, plan_rows
 from pyg_ext.kernels.cpu.language.threads import count_parts, run_parts
-from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Output, Place, Program, Step
+from pyg_ext.kernels.program import REDUCERS, Axes, Launch, Operands, Output, Place, Program, Step
 
 _TILE_BYTES = 256 if HAS_AVX512 else 128  # four registers, since a body has several values alive at once
 _FEW_STEPS = 10  # a body with no more wide ones takes tiles of twice the size
 _CACHED_BYTES = 1 << 20  # up to this size a tensor stays in the cache, where a prefetch only takes a load's place
 _EDGES_PER_PRIVATE_ROW = 16
 _MAX_PARTIAL_TOTALS = 64  # of each thread; they keep the rounding of a sum over all edges small
+_DTYPE = operator.attrgetter("dtype")
 _EDGE, _ROW, _SHARED = map(int, (Place.EDGE, Place.ROW, Place.SHARED))
 
 
@@ -53,6 +55,10 @@ def _summing(width: int) -> Program:
 
 
 def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
+    return bind_program(program, operands, like)(operands.tensors, operands.numbers)
+
+
+def bind_program(program: Program, operands: Operands, like: Tensor) -> Launch:
     tensors, numbers, rows, columns, num_edges, lengths = operands
     dtype, width = like.dtype, program.heads * program.channels
     if rows is None:
@@ -69,22 +75,27 @@ def run_program(program: Program, operands: Operands, like: Tensor) -> list[Tens
 
     totals = 1 if num_entries <= BLOCK * _MAX_PARTIAL_TOTALS else _MAX_PARTIAL_TOTALS
     fields += parts, num_rows, num_entries, totals, program.heads, program.channels
-    for tensor, expected in zip(tensors, kernel.dtypes, strict=True):
-        address = address_of(tensor)
-        is_sound = address and tensor.dtype is expected
-        fields.append(address if is_sound else POINTERS[expected].address(tensor))  # which says what is wrong
-    results, is_whole = [], not (plan and plan.cuts)
-    for (place, size), length in zip(kernel.outputs, lengths, strict=True):
+    (entry, pack, outputs, dtypes), is_whole = kernel, not (plan and plan.cuts)
+    shapes: list[tuple[Callable[..., Tensor], tuple[int, ...]]] = []
+    for (place, size), length in zip(outputs, lengths, strict=True):
         if place == _EDGE:
-            results.append((empty if num_entries == length else zeros)(dtype, length, size))
+            shapes.append((empty if num_entries == length else zeros, (length, size)))
         elif place == _ROW:
-            results.append(empty(dtype, length if is_whole else length + parts, size))
+            shapes.append((empty, (length if is_whole else length + parts, size)))
         else:
             copies = parts * totals if place == _SHARED else parts
-            results.append(empty(dtype, length, size) if copies == 1 else empty(dtype, copies, length, size))
-    fields += [array.data_ptr() for array in (*columns, *results)]
-    run_parts(kernel.entry, kernel.pack, [*fields, *lengths, *numbers], parts)
-    return results if is_whole and parts * totals == 1 else _merged(program.outputs, results, plan)
+            shapes.append((empty, (length, size) if copies == 1 else (copies, length, size)))
+
+    def launch(tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        addresses = list(map(address_of, tensors))
+        if 0 in addresses or list(map(_DTYPE, tensors)) != dtypes:  # this says what is wrong
+            addresses = [POINTERS[wanted].address(x) for x, wanted in zip(tensors, dtypes, strict=True)]
+        results = [allocate(dtype, *shape) for allocate, shape in shapes]
+        arrays = map(Tensor.data_ptr, (*columns, *results))
+        run_parts(entry, pack, [*fields, *addresses, *arrays, *lengths, *numbers], parts)
+        return results if is_whole and parts * totals == 1 else _merged(program.outputs, results, plan)
+
+    return launch
 
 
 def _merged(outputs: Sequence[Output], results: list[Tensor], plan: Plan | None) -> list[Tensor]:
