@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext import internals
+from pyg_ext.fusion.capture.appending import append_rows
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, broadcast_columns, column_numbers, register, row_shape, value_of
 from pyg_ext.fusion.capture.tape import Tape, Unfused, twin_of
@@ -139,7 +140,9 @@ def _join(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 
         raise Unfused
     dim, length = dim % (lead.dim() + stacks), lead.size(axis)
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
-    if (dim == axis and not stacks) or any(x.size(axis) != length for x in tensors) or not dtype.is_floating_point:
+    if dim == axis and not stacks and dtype.is_floating_point:
+        return append_rows(tape, tensors, lead, dtype)
+    if any(x.size(axis) != length for x in tensors) or not dtype.is_floating_point:
         raise Unfused
     new_axis = axis + (stacks and dim <= axis)
     shapes = tuple(row_shape(x.shape, axis) for x in tensors)
