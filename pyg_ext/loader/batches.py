@@ -178,9 +178,12 @@ def _length(value: Any, dim: Any) -> int | None:
 def select(key: str, value: Any, index: Tensor, dim: int) -> Any:
     """Reads only the chosen rows, and copies them once."""
     is_plain = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and value.is_contiguous()
-    if is_plain and index.is_cpu and index.numel() * value.stride(0) < _LEAST_GATHERED and dim == 0:
+    if is_plain and index.is_cpu and dim == 0:
         with suppress(IndexError, RuntimeError):  # The check below has a better message.
-            return value.index_select(0, index)
+            if index.numel() * value.stride(0) < _LEAST_GATHERED:
+                return value.index_select(0, index)
+            if value.dim() == 1 and get_worker_info() is None:
+                return value.take(index)  # It runs on all threads, unlike `index_select` of a vector.
     check_ids(index, _length(value, dim) or 0, "the batch", f"entries in '{key}'")
     if isinstance(value, TensorFrame):
         return value[index.to(value.device or index.device)]

@@ -70,6 +70,7 @@ def from_storage(store: Mapping[str, Any], size: tuple[int, int], backward: bool
 
 def _from_edges(edge_index: Tensor, size: tuple[int, int], backward: bool) -> Incoming:
     from pyg_ext.kernels.cpu import group
+    from pyg_ext.kernels.cpu.language.memory import empty
 
     check_edge_index(edge_index)
     edge_index = (edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index).cpu()
@@ -77,8 +78,8 @@ def _from_edges(edge_index: Tensor, size: tuple[int, int], backward: bool) -> In
     rows = group(edge_index[int(not backward)], size[not backward])
     neighbor = edge_index[int(backward)]
     if rows.edge is None:  # They are in order already.
-        return Incoming(rows.ptr, neighbor.to(torch.int32, copy=True).contiguous())
-    return Incoming(rows.ptr, neighbor.int().index_select(0, rows.edge), rows.edge)
+        return Incoming(rows.ptr, empty(torch.int32, len(neighbor)).copy_(neighbor))
+    return Incoming(rows.ptr, taken(neighbor.int(), rows.edge), rows.edge)
 
 
 def sorted_by_time(graph: Incoming, time: Tensor) -> tuple[Incoming, Tensor]:
@@ -94,8 +95,15 @@ def sorted_by_time(graph: Incoming, time: Tensor) -> tuple[Incoming, Tensor]:
     order = time.argsort(stable=True)
     if (by_row := group(row.index_select(0, order), csr.num_rows).edge) is not None:
         order = order.index_select(0, by_row)
-    edge = order.to(torch.int32 if len(order) < 2**31 else torch.int64) if csr.edge is None else csr.edge[order]
-    return Incoming(graph.ptr, csr.neighbor[order], edge), time[order]
+    edge = order.to(torch.int32 if len(order) < 2**31 else torch.int64) if csr.edge is None else taken(csr.edge, order)
+    return Incoming(graph.ptr, taken(csr.neighbor, order), edge), taken(time, order)
+
+
+def taken(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, in huge pages: a sampler reads at random, and would mostly wait for the page tables."""
+    from pyg_ext.kernels.cpu.language.memory import empty
+
+    return torch.index_select(values, 0, index, out=empty(values.dtype, len(index)))
 
 
 def _matrix_rows(matrix: Any) -> tuple[Tensor, Tensor]:

@@ -200,7 +200,8 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
         topology, backward, relations = self.topology, self.sample_direction == "backward", []
         for key, graph in topology.graphs.items():
             source, target = map(self.node_types.index, ends(key)[:: -1 if backward else 1])
-            ptr, neighbor, edge = as_tensor(graph.ptr), as_tensor(graph.neighbor), graph.csr().edge
+            ptr = None if key in topology.one_each else as_tensor(graph.ptr)
+            neighbor, edge = as_tensor(graph.neighbor), graph.csr().edge
             extras = topology.times.get(key), topology.weights.get(key), of_type(key)
             relations.append(Edges(source, target, ptr, neighbor, edge, *extras))
         return Workspace(list(topology.num_nodes.values()), list(map(of_type, self.node_types)), relations, backward)

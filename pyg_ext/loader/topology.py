@@ -13,7 +13,7 @@ from torch_geometric.data.graph_store import EdgeLayout
 
 from pyg_ext.graph import check_ids, check_node_count
 from pyg_ext.loader.arrays import Array, as_tensor, by_reference
-from pyg_ext.loader.incoming import Incoming, from_csr, from_storage, sorted_by_time
+from pyg_ext.loader.incoming import Incoming, from_csr, from_storage, sorted_by_time, taken
 from pyg_ext.loader.times import as_times
 
 NodeKey = str | None
@@ -29,6 +29,7 @@ class Topology:
     node_times: dict[NodeKey, Tensor] = field(default_factory=dict)
     times: dict[EdgeKey, Tensor] = field(default_factory=dict)  # for each entry: its edge's, or its source's
     weights: dict[EdgeKey, Tensor] = field(default_factory=dict)  # for each entry
+    one_each: set[EdgeKey] = field(default_factory=set)  # Each target has one edge, as from a foreign key.
 
     def by_reference(self) -> "Topology":
         """For pickling."""
@@ -62,6 +63,9 @@ def read(
         raise NotImplementedError("As in PyG, 'weight_attr' can't be read from a (FeatureStore, GraphStore) pair")
     else:
         topology = _from_stores(*data, backward)
+    for key, (ptr, neighbor, _) in topology.graphs.items() if csr is None else ():
+        if len(ptr) == len(neighbor) + 1 and (as_tensor(ptr).diff() == 1).all():
+            topology.one_each.add(key)
     if time_attr is not None:
         _add_times(topology, time_attr, _attribute(data, time_attr, "time_attr"))
     if weight_attr is not None:
@@ -199,7 +203,7 @@ def _add_times(topology: Topology, name: str, found: dict[Any, Any]) -> None:
             with _naming(key):
                 if on_nodes:
                     check_ids(neighbor := as_tensor(graph.neighbor), len(time), "neighbor", "nodes")
-                time = time.index_select(0, neighbor) if on_nodes else _by_entry(graph, time, name)
+                time = taken(time, neighbor) if on_nodes else _by_entry(graph, time, name)
                 topology.graphs[key], topology.times[key] = sorted_by_time(graph, time)
 
 
@@ -220,4 +224,4 @@ def _by_entry(graph: Incoming, values: Tensor, name: str) -> Tensor:
     if csr.edge is None:
         return values.flatten().clone(memory_format=torch.contiguous_format)
     check_ids(csr.edge, csr.num_entries, "edge", "edges")
-    return values.flatten().index_select(0, csr.edge)
+    return taken(values.flatten(), csr.edge)

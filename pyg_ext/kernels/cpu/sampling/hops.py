@@ -101,6 +101,7 @@ def _measure(walk: Walk, part: Part) -> None:
                 continue
             ptr, size, num_entries, timed = relation.ptr, relation.ptr_size, relation.num_entries, relation.time_size
             first_edge, first_key, stop_node = edges, run.first_key, run.stop_node
+            neighbors, neighbor_size = relation.neighbor, relation.neighbor_size
             for at in range(run.first_node, stop_node):
                 prefetch(ptr, size * (keys[min(at + _PREFETCH_DISTANCE, stop_node - 1)] - first_key))
                 node = keys[at] - first_key
@@ -110,6 +111,7 @@ def _measure(walk: Walk, part: Part) -> None:
                 if timed:
                     stop = _first_later(relation.time, start, stop, part.time)
                     start = max(start, stop - fanout) if walk.last and fanout != ALL else start
+                prefetch(neighbors, neighbor_size * start)
                 degree = stop - start
                 count = degree if fanout == ALL else fanout * (degree > 0) if replace else min(degree, fanout)
                 if edges + count <= edge_room:

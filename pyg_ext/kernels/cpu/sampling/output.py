@@ -1,6 +1,7 @@
 """Puts the parts' runs in the batch's order, and copies them out."""
 
 from pyg_ext.kernels.cpu.language.jit import inline, kernel
+from pyg_ext.kernels.cpu.language.rows import share
 from pyg_ext.kernels.cpu.language.structs import Int64s
 from pyg_ext.kernels.cpu.sampling.state import NONE, Part, Place, Run, Walk
 
@@ -39,22 +40,21 @@ def _wait_for(place: Place, runs: Run, child: int) -> None:
 
 @inline
 def _count(walk: Walk) -> None:
-    """Gives each run and each node its place."""
+    """Gives each run its place."""
     counts, width = walk.counts, walk.hops + 2
     for at in range((walk.num_types + walk.num_relations) * width):
         counts[at] = 0
     for at in range(walk.num_runs):
         part = walk.parts[walk.order[at].part]
-        run, places = part.runs[walk.order[at].run], part.places
+        run = part.runs[walk.order[at].run]
         hop, which = (-1, 0) if run.kind == NONE else divmod(run.kind, walk.num_relations)
         if walk.induced and hop < walk.hops:
             run.stop_edge = run.first_edge
         run.node_place = _add(counts, run.node_type, width, hop, run.stop_node - run.first_node)
         if run.kind != NONE:
             run.edge_place = _add(counts, walk.num_types + which, width, hop, run.stop_edge - run.first_edge)
-        shift = run.node_place - run.first_node
-        for node in range(run.first_node, run.stop_node):
-            places[node] = node + shift
+        if walk.num_parts == 1:
+            _place_nodes(part, run)
 
 
 @inline
@@ -66,38 +66,32 @@ def _add(counts: Int64s, row: int, width: int, hop: int, count: int) -> int:
     return total
 
 
+@inline
+def _place_nodes(part: Part, run: Run) -> None:
+    places, shift = part.places, run.node_place - run.first_node
+    for node in range(run.first_node, run.stop_node):
+        places[node] = node + shift
+
+
 @kernel
-def write(thread: int, threads: int, walk: Walk, num_nodes: int, num_edges: int) -> None:
-    """A thread takes consecutive nodes and edges, so that it has its pages to itself."""
-    first_node, stop_node = num_nodes * thread // threads, num_nodes * (thread + 1) // threads
-    first_edge, stop_edge = num_edges * thread // threads, num_edges * (thread + 1) // threads
-    nodes = edges = 0
-    for index in range(walk.num_runs):
-        part = walk.parts[walk.order[index].part]
-        run = part.runs[walk.order[index].run]
-        length = run.stop_node - run.first_node
-        _write_nodes(walk, part, run, max(first_node - nodes, 0), min(stop_node - nodes, length))
-        nodes, length = nodes + length, run.stop_edge - run.first_edge
-        if length:
-            _write_edges(walk, part, run, max(first_edge - edges, 0), min(stop_edge - edges, length))
-        edges += length
-
-
-@inline
-def _write_nodes(walk: Walk, part: Part, run: Run, low: int, high: int) -> None:
-    out, keys, first_key, root = walk.outputs[run.node_type], part.keys, run.first_key, run.root
-    ids, roots, first, place = out.ids, out.first, run.first_node, run.node_place
-    for at in range(low, high):
-        ids[place + at] = keys[first + at] - first_key
-    for at in range(low, high if walk.disjoint else low):
-        roots[place + at] = root
-
-
-@inline
-def _write_edges(walk: Walk, part: Part, run: Run, low: int, high: int) -> None:
-    out = walk.outputs[walk.num_types + run.kind % walk.num_relations]
-    ids, sources, targets, first, place = out.ids, out.first, out.second, run.first_edge, run.edge_place
-    places, found, expanded, entries = part.places, part.found, part.expanded, part.entries
-    for at in range(low, high):
-        sources[place + at], targets[place + at] = places[found[first + at]], places[expanded[first + at]]
-        ids[place + at] = entries[first + at]
+def write(thread: int, threads: int, walk: Walk) -> None:
+    """Each thread writes the part that is in its cache. If there is only one, they share each run."""
+    alone = walk.num_parts == 1
+    part, thread, threads = walk.parts[0 if alone else thread], thread if alone else 0, threads if alone else 1
+    keys, places, found, expanded, entries = part.keys, part.places, part.found, part.expanded, part.entries
+    for index in range(part.used.runs):
+        run = part.runs[index]
+        if not alone:
+            _place_nodes(part, run)
+        out, first, place = walk.outputs[run.node_type], run.first_node, run.node_place
+        ids, roots, first_key, root = out.ids, out.first, run.first_key, run.root
+        for at in share(thread, threads, run.stop_node - first):
+            ids[place + at] = keys[first + at] - first_key
+        for at in share(thread, threads, run.stop_node - first if walk.disjoint else 0):
+            roots[place + at] = root
+        if run.kind != NONE:
+            out = walk.outputs[walk.num_types + run.kind % walk.num_relations]
+            ids, sources, targets, first, place = out.ids, out.first, out.second, run.first_edge, run.edge_place
+            for at in share(thread, threads, run.stop_edge - first):
+                sources[place + at], targets[place + at] = places[found[first + at]], places[expanded[first + at]]
+                ids[place + at] = entries[first + at]

@@ -39,7 +39,7 @@ class Edges(NamedTuple):
 
     source: int
     target: int
-    ptr: Tensor
+    ptr: Tensor | None  # None if each row has one entry
     neighbor: Tensor
     edge: Tensor | None = None  # None if each edge's id is its place
     time: Tensor | None = None  # int64, for each entry, rising within a row
@@ -139,7 +139,8 @@ class Workspace:
         for index in range(1, threads):
             self._parts[index].status, self._need[index].seen = state.DONE, self._need[0].seen
             self._reserve(index, ("seen",))
-        draw_together(threads, threads, self._argument)
+        if self._used[0].spans:
+            draw_together(threads, threads, self._argument)
         look_up_together(threads, threads, self._argument)
         for part in self._parts[:threads]:
             if part.status not in (state.DONE, state.SHARED_DRAW):
@@ -170,8 +171,8 @@ class Workspace:
             outputs.extend((ids.data_ptr(), bottom, top) if self._backward else (ids.data_ptr(), top, bottom))
         walk.outputs, totals = outputs.buffer_info()[0], listed[width - 1 :: width]
         nodes, edges = sum(totals[:types]), sum(totals[types:])
-        threads = count_parts(4 * (nodes + edges))
-        write(threads, threads, self._argument, nodes, edges)
+        threads = walk.num_parts if walk.num_parts > 1 else count_parts(4 * (nodes + edges))
+        write(threads, threads, self._argument)
         if disjoint and walk.num_pieces:
             self._edges_per_piece = 1 + edges // walk.num_pieces
         return sample
@@ -225,6 +226,7 @@ class Workspace:
             check_ids(value, self._num_nodes[edges.source], "neighbor", f"nodes{self._labels[edges.source]}")
         if part.status == state.BAD_EDGE:
             check_ids(value, len(edges.neighbor), "edge", f"edges{edges.label}")
+        assert edges.ptr is not None
         first, stop = edges.ptr[part.value : part.value + 2].tolist()
         raise ValueError(
             f"'ptr' gives node {part.value} the entries from {first} to {stop}, but there are {len(edges.neighbor)} "
