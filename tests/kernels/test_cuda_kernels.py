@@ -104,7 +104,10 @@ def test_relations_take_the_segment_kernels_only_when_asked(device):
     inputs = torch.randn(nodes, 16, device=device), edge_index.to(device), relations.types(40).to(device)
     for route, aggr in itertools.product(("auto", "fused"), ("mean", "max")):
         layers = relations.twins(pyg.RGCNConv(16, 16, relations.RELATIONS, num_blocks=2, aggr=aggr).to(device))
-        with mock.patch.object(kernels, "segment_matmul", wraps=kernels.segment_matmul) as product:
+        with (
+            mock.patch.object(kernels, "segment_matmul", wraps=kernels.segment_matmul) as product,
+            relations.some_pairs(),
+        ):
             assert_same(*layers, *inputs, routes=[route])
         assert product.called == (route == "fused" or routing.GPU_GENERATES_BY_DEFAULT)
     layers = [layer.to(device) for layer in relations.hgt_twins()]

@@ -13,7 +13,7 @@ from pyg_ext.kernels import cpu, reference
 from pyg_ext.ops import segment_matmul
 from tests.support import assert_agree, largest_allocation, torch_threads, with_gradients
 
-DEPTH, WIDTH = 16, 7
+DEPTH = WIDTH = 16  # each other width compiles kernels
 
 
 def sample(lengths, device="cpu", dtype=torch.float32, depth=DEPTH, width=WIDTH):
@@ -39,6 +39,11 @@ def check(x, ptr, weight, routes=("auto", "fused", "reference")):
 @given(lengths=st.lists(st.sampled_from([0, 0, 1, 5, 6, 7, 97, 300]), max_size=8))
 def test_any_segments(device, lengths):
     check(*sample(lengths, device))
+
+
+@pytest.mark.parametrize("shape", [(7, 16), pytest.param((150, 47), marks=pytest.mark.slow)], ids=str)
+def test_other_shapes(device, shape):
+    check(*sample([3, 0, 140], device, torch.float32, *shape))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
@@ -107,6 +112,7 @@ def test_gradcheck_with_batched_and_forward_gradients():
     assert torch.autograd.gradgradcheck(call, (x, weight), **options)
 
 
+@pytest.mark.slow
 def test_vmap_autocast_and_compile():
     x, ptr, weight = sample([5, 0, 9])
     expected = with_gradients(by_loop(x, ptr, weight), [x, weight])

@@ -12,6 +12,7 @@ from torch_geometric.typing import Adj, EdgeType
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture.mode import paused
+from pyg_ext.fusion.routing import current_route
 from pyg_ext.graph import check_edge_index, check_ids
 from pyg_ext.nn.layer import Layer
 from pyg_ext.nn.typed.linear import HeteroLinear
@@ -19,6 +20,8 @@ from pyg_ext.nn.typed.relations import block_types, captured, derive_from_both, 
 from pyg_ext.ops.base.structures import Edges, Groups
 from pyg_ext.ops.graph.aggregation import sum_messages
 from pyg_ext.ops.segment.matmul import multiply_segments
+
+_FEW_MATRICES, _FEW_VALUES = 12, 1 << 14  # up to both, PyG's own steps are quicker
 
 
 class _Pairing(NamedTuple):
@@ -38,7 +41,8 @@ class HGTConv(Layer, pyg.HGTConv):
 
     def forward(self, x_dict: dict[str, Tensor], edge_index_dict: dict[EdgeType, Adj]) -> dict[str, Tensor]:
         """Maps each node type's `[N, in_channels]` to `[N, out_channels]`, for the types that edges may end at."""
-        if not self._fuses(self.k_rel.weight, self._obstacle(edge_index_dict)):
+        if not self._fuses(self.k_rel.weight, self._obstacle(edge_index_dict)) or self._is_small(x_dict):
+            _check_indices(edge_index_dict, {kind: x.size(0) for kind, x in x_dict.items()})
             return super().forward(x_dict, edge_index_dict)
         projected = self.kqv_lin(x_dict)
         counts, parts = {kind: x.size(0) for kind, x in projected.items()}, list(projected.values())
@@ -71,6 +75,10 @@ class HGTConv(Layer, pyg.HGTConv):
 
         return pairing.edge_index, {"k": of_pairs(key, self.k_rel, priors), "v": of_pairs(value, self.v_rel, 1)}
 
+    def _is_small(self, x_dict: Mapping[str, Tensor]) -> bool:
+        values = sum(x.size(0) for x in x_dict.values()) * self.out_channels
+        return self.k_rel.num_types <= _FEW_MATRICES and values <= _FEW_VALUES and current_route() == "auto"
+
     def _skipped(self, kind: str, out: Tensor, x: Tensor) -> Tensor:
         if out.size(-1) != x.size(-1):
             return out
@@ -93,6 +101,15 @@ class HGTConv(Layer, pyg.HGTConv):
         return obstacle_to_pairing()
 
 
+def _check_indices(indices: Mapping[EdgeType, Adj], counts: Mapping[str, int]) -> None:
+    """PyG would take an index past the last node for one of the next type."""
+    for kind, index in {} if obstacle_to_pairing() else indices.items():
+        if isinstance(index, Tensor) and index.layout == torch.strided and not index.is_meta:
+            check_edge_index(index)
+            for ends, nodes in zip(internals.unwrapped_index(index), (kind[0], kind[-1]), strict=True):
+                check_ids(ends, counts[nodes], f"edge_index_dict[{kind}]", f"{nodes!r} nodes")
+
+
 def _pairing_of(given: Mapping[EdgeType, Tensor], counts: Mapping[str, int], heads: int, like: Tensor) -> _Pairing:
     indices = {kind: internals.unwrapped_index(index) for kind, index in given.items()}
     for index in indices.values():
@@ -101,9 +118,7 @@ def _pairing_of(given: Mapping[EdgeType, Tensor], counts: Mapping[str, int], hea
     Edges(joined, 0, 0).check_device(like)
 
     def build() -> _Pairing:
-        for kind, index in indices.items():
-            for ends, nodes in zip(index, (kind[0], kind[-1]), strict=True):
-                check_ids(ends, counts[nodes], f"edge_index_dict[{kind}]", f"{nodes!r} nodes")
+        _check_indices(indices, counts)
         starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         table = [[starts[kind[0]] for kind in indices], [starts[kind[-1]] for kind in indices], lengths]
         offsets, repeats = torch.tensor(table, device=joined.device).split([2, 1])

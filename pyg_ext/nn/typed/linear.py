@@ -12,6 +12,9 @@ from pyg_ext.nn.linear import check_input, project
 from pyg_ext.nn.typed.relations import Types, obstacle_to_pairing
 from pyg_ext.ops.segment.matmul import multiply_segments
 
+# Up to both, PyG's loop is quicker. Its backward writes all rows once for each type.
+_FEW_TYPES, _FEW_VALUES = 7, 1 << 18
+
 
 class _Scriptable(Module):
     """These are also parts of captured layers, which TorchScript compiles as stock."""
@@ -38,13 +41,17 @@ class HeteroLinear(pyg.HeteroLinear, _Scriptable):
         types = Types(there, x.size(0), self.num_types, "type_vec", "types")
         # Told wrongly that the types are sorted, PyG gives some rows another type's matrix, and models train on that.
         is_misled = self.is_sorted and bool((type_vec[1:] < type_vec[:-1]).any())
-        if is_misled or current_route() == "messages" or reason_for_stock(x):
+        if is_misled or self._is_small(x) or current_route() == "messages" or reason_for_stock(x):
             types.check_if_readable()
             return super().forward(x, type_vec)
         out = multiply_segments(types, x, self.weight)
         if self.bias is not None:  # as a product too, which is quicker than indexing, most of all in backward
             out = out.add_(multiply_segments(types, out.new_ones(x.size(0), 1), self.bias.unsqueeze(1)))
         return cast(out, x.dtype)
+
+    def _is_small(self, x: Tensor) -> bool:
+        values = self.num_types * x.size(0) * (self.in_channels + self.out_channels)
+        return self.num_types <= _FEW_TYPES and values <= _FEW_VALUES and current_route() == "auto"
 
 
 class HeteroDictLinear(pyg.HeteroDictLinear, _Scriptable):

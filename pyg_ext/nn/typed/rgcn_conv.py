@@ -11,7 +11,7 @@ from torch_geometric.typing import Adj, SparseTensor
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture.mode import paused
-from pyg_ext.fusion.routing import is_gpu
+from pyg_ext.fusion.routing import current_route, is_gpu
 from pyg_ext.nn.conv.adjacency import Adjacency
 from pyg_ext.nn.layer import Layer, as_dense, cast, promoted
 from pyg_ext.nn.linear import check_input
@@ -29,6 +29,8 @@ from pyg_ext.ops.graph.aggregation import extremes, inverse_counts, sum_messages
 from pyg_ext.ops.segment.matmul import multiply_segments, product_dtype
 
 Nodes = Tensor | tuple[Tensor | None, Tensor] | None
+# Finding the pairs that edges have does not pay with few relations, most of whose pairs they have, or few values.
+_FEW_RELATIONS, _PAIRS_PER_EDGE, _FEW_VALUES = 8, 2, 1 << 17
 _SUMS = (aggr.SumAggregation, aggr.MeanAggregation)
 _SIGNS = {aggr.MaxAggregation: 1, aggr.MinAggregation: -1}
 # They treat each group by itself, so one call serves all relations.
@@ -47,9 +49,11 @@ class _Pairing(NamedTuple):
     """Edges go from their sources to pairs of a relation and a target, and those go to the targets."""
 
     to_pairs: Tensor  # [2, E]
-    to_targets: Tensor  # [2, pairs]
-    matrices: Tensor  # of each block of each pair
+    num_pairs: int
     senders: tuple[Tensor, Tensor] | None  # without features, a source is a pair of a node and a relation
+    # Without these two, every target has a pair for every relation, and those are consecutive.
+    to_targets: Tensor | None = None  # [2, pairs]
+    matrices: Tensor | None = None  # of each block of each pair
 
 
 class RelationalLayer(Layer):
@@ -68,7 +72,7 @@ class RelationalLayer(Layer):
             structure.check_device(self.weight)
         is_odd = adjacency.is_matrix and not (isinstance(edge_index, SparseTensor) and self._sums())
         obstacle = "only sums and means are fused over a sparse adjacency, and only a SparseTensor" if is_odd else None
-        if not self._fuses(self.weight, obstacle) or self._is_small(source, edges):
+        if not self._fuses(self.weight, obstacle) or self._is_small(edges):
             edges.check_if_readable()
             types.check_if_readable()
             return super().forward(x, edge_index, edge_type)
@@ -77,8 +81,11 @@ class RelationalLayer(Layer):
 
     def _convolve(self, source: Tensor, target: Tensor, edges: Edges, types: Types) -> Tensor:
         is_featureless, blocks = not source.is_floating_point(), self.num_blocks or 1
-        recipe = _Pairing, edges.sizes, types.sizes, is_featureless, blocks
-        build = functools.partial(_pair, edges, types, is_featureless, blocks)
+        slots = edges.num_targets * self.num_relations
+        is_few = self.num_relations <= _FEW_RELATIONS and slots <= _PAIRS_PER_EDGE * edges.num_edge_ids
+        takes_all = is_few or slots * (self.out_channels + source.size(-1) * (not is_featureless)) <= _FEW_VALUES
+        recipe = _Pairing, edges.sizes, types.sizes, is_featureless, blocks, takes_all
+        build = functools.partial(_pair, edges, types, is_featureless, blocks, takes_all)
         pairing = derive_from_both(edges.index, types.index, recipe, build, self.weight)
         out = self._sum_relations(source, pairing, edges.num_targets)
         is_looked_up = is_featureless and self.num_bases is None
@@ -88,7 +95,7 @@ class RelationalLayer(Layer):
         obstacle = obstacle_to_pairing()
         return obstacle is not None and not self._fuses(self.weight, obstacle)
 
-    def _is_small(self, source: Tensor, edges: Edges) -> bool:
+    def _is_small(self, edges: Edges) -> bool:
         return False
 
     def _sums(self) -> bool:
@@ -126,16 +133,18 @@ class RelationalLayer(Layer):
         return source.long()
 
     def _sum_relations(self, source: Tensor, pairing: _Pairing, num_targets: int) -> Tensor:
-        count = pairing.to_targets.size(1)
+        count, relations = pairing.num_pairs, self.num_relations
         rows = as_dense(source) if pairing.senders is None else self._embed(source, *pairing.senders)
         pooled, empty = self._aggregate_pairs(rows, pairing.to_pairs, count)
-        offset = None if empty is None else empty * self.num_relations
-        if pairing.senders is None:
-            weight = self._matrices()
+        weight = self._matrices() if pairing.senders is None else None
+        offset = None if empty is None else _project_all(empty.expand(1, relations, -1), weight)[0]
+        if pairing.to_targets is None or pairing.matrices is None:
+            out = _project_all(pooled.view(num_targets, relations, pooled.size(1)), weight)
+            return out if offset is None else out + offset
+        if weight is not None:
             pieces = pooled.reshape(pairing.matrices.size(0), weight.size(2))
-            segments = Groups(pairing.matrices, pieces.size(0), self.num_relations * (self.num_blocks or 1))
+            segments = Groups(pairing.matrices, pieces.size(0), relations * (self.num_blocks or 1))
             pooled = multiply_segments(segments, pieces, weight.flatten(0, 1)).view(count, self.out_channels)
-            offset = None if empty is None else (empty.view(weight.size(1), -1, 1) * weight.sum(0)).sum(1).flatten()
         edges = Edges(pairing.to_targets, count, num_targets)
         edges.choose_route(pooled, False)
         return sum_messages(edges, pooled, bias=offset)
@@ -200,8 +209,10 @@ class RGCNConv(RelationalLayer, pyg.RGCNConv):
 class FastRGCNConv(RelationalLayer, pyg.FastRGCNConv):
     """The same, for sums and means, with the ways in which PyG's class of this name differs."""
 
-    def _is_small(self, source: Tensor, edges: Edges) -> bool:
-        return False
+    def _is_small(self, edges: Edges) -> bool:
+        """PyG copies a matrix for each edge, in very few steps."""
+        copied = edges.num_edge_ids * max(self.in_channels_l * self.out_channels, self.num_relations)
+        return copied + edges.num_targets * self.num_relations <= _FEW_VALUES and current_route() == "auto"
 
     def _need_for_messages(self) -> str | None:
         return super()._need_for_messages() if self.aggr in ("add", "sum", "mean") else f"'aggr' is {self.aggr!r}"
@@ -220,16 +231,30 @@ class FastRGCNConv(RelationalLayer, pyg.FastRGCNConv):
         return dtype
 
 
-def _pair(edges: Edges, types: Types, is_featureless: bool, blocks: int) -> _Pairing:
+def _pair(edges: Edges, types: Types, is_featureless: bool, blocks: int, takes_all: bool) -> _Pairing:
     edges.check_if_readable()
     types.check_if_readable()
     (source, target), relation, senders = edges.ends(), types.index, None
-    pairs = distinct_pairs(relation, target, edges.num_targets)
     if is_featureless:
         node, its_relation, source = distinct_pairs(source, relation, types.num_rows)
         senders = node, its_relation
-    to_targets = torch.stack([torch.arange(pairs.first.size(0), device=target.device), pairs.second])
-    return _Pairing(torch.stack([source.long(), pairs.of_edge]), to_targets, block_types(pairs.first, blocks), senders)
+    if takes_all:
+        to_pairs = torch.stack([source.long(), relation.long().add(target, alpha=types.num_rows)])
+        return _Pairing(to_pairs, edges.num_targets * types.num_rows, senders)
+    its_relation, node, pair = distinct_pairs(relation, target, edges.num_targets)
+    to_targets = torch.stack([torch.arange(len(node), device=node.device), node])
+    return _Pairing(
+        torch.stack([source.long(), pair]), len(node), senders, to_targets, block_types(its_relation, blocks)
+    )
+
+
+def _project_all(pooled: Tensor, weight: Tensor | None) -> Tensor:
+    """The sum over relations of `pooled [N, relations, F]`, times their matrices if there are any."""
+    if weight is None:
+        return pooled.sum(1)
+    if weight.size(1) == 1:
+        return linear(pooled.flatten(1), weight.flatten(0, 2).t())
+    return torch.einsum("nrbi,rbio->nbo", pooled.unflatten(2, weight.shape[1:3]), weight).flatten(1)
 
 
 def _check_node_ids(ids: Tensor, count: int) -> None:
