@@ -41,7 +41,8 @@ class HGTConv(Layer, pyg.HGTConv):
 
     def forward(self, x_dict: dict[str, Tensor], edge_index_dict: dict[EdgeType, Adj]) -> dict[str, Tensor]:
         """Maps each node type's `[N, in_channels]` to `[N, out_channels]`, for the types that edges may end at."""
-        if not self._fuses(self.k_rel.weight, self._obstacle(edge_index_dict)) or self._is_small(x_dict):
+        is_small = self._is_small(x_dict)
+        if not self._fuses(self.k_rel.weight, self._obstacle(edge_index_dict), is_small) or is_small:
             _check_indices(edge_index_dict, {kind: x.size(0) for kind, x in x_dict.items()})
             return super().forward(x_dict, edge_index_dict)
         projected = self.kqv_lin(x_dict)

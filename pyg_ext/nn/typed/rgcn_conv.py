@@ -72,7 +72,8 @@ class RelationalLayer(Layer):
             structure.check_device(self.weight)
         is_odd = adjacency.is_matrix and not (isinstance(edge_index, SparseTensor) and self._sums())
         obstacle = "only sums and means are fused over a sparse adjacency, and only a SparseTensor" if is_odd else None
-        if not self._fuses(self.weight, obstacle) or self._is_small(edges):
+        is_small = self._is_small(edges)
+        if not self._fuses(self.weight, obstacle, is_small) or is_small:
             edges.check_if_readable()
             types.check_if_readable()
             return super().forward(x, edge_index, edge_type)
