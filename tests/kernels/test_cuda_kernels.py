@@ -28,7 +28,7 @@ GRAPH = random_edges(9, 40, 7), 9, 7
 ALL, NONE = [True] * 5, [False] * 5
 SHAPES = [(1, 1), (2, 2), (5, 12), (40, 4), (2, 130), (1, 1026)]
 DTYPES = [torch.float32, torch.float64, torch.float16]
-PRODUCTS = [((1, 1), torch.float32), ((70, 67), torch.float32), ((17, 5), torch.float64), ((16, 32), torch.float16)]
+PRODUCTS = [((65, 1), torch.float32), ((2, 67), torch.float32), ((17, 5), torch.float64), ((16, 32), torch.float16)]
 
 
 @pytest.fixture
