@@ -1,7 +1,6 @@
 """The algebra of tensors: plain torch, and on a CPU the kernels that need no sorted index."""
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -24,6 +23,7 @@ _KERNEL_DTYPES = (torch.float32, torch.float64)
 class Eager:
     def __init__(self, grouping: Grouping) -> None:
         self.grouping, self.dim, self.size = grouping, grouping.dim, grouping.size
+        self._count: Tensor | None = None
 
     @property
     def length(self) -> int:
@@ -60,7 +60,9 @@ class Eager:
         dtype = torch.promote_types(like.dtype, torch.float32 if like.is_floating_point() else torch.int64)
         if self.grouping.ptr is not None:
             return self.grouping.ptr.diff().to(dtype).view(-1, *[1] * (like.dim() - 1))
-        return self.sum(torch.ones(self.grouping.ids.shape, dtype=dtype, device=like.device))
+        if self._count is None:
+            self._count = self.sum(torch.ones(self.grouping.ids.shape, dtype=dtype, device=like.device))
+        return self._count
 
     def peak(self, x: Tensor) -> Tensor:
         if self.has_kernel(x):
@@ -133,11 +135,11 @@ def _restore(ctx: FunctionCtx) -> tuple[Eager, list[Tensor]]:
     return Eager(Grouping(ids, *ctx.place)), tensors  # type: ignore[attr-defined]
 
 
-def _new(like: Tensor) -> Callable[..., Tensor]:
-    """`like.new_empty`, in the memory that is quickest to fill."""
+def _zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`like.new_zeros`, in the memory that is quickest to fill."""
     if like.is_cpu and internals.has_memory(like) and not internals.has_dispatch_mode():
-        return lambda shape: load_kernels("cpu").empty_like(like, *shape)
-    return like.new_empty
+        return load_kernels("cpu").empty_like(like, *shape).zero_()
+    return like.new_zeros(shape)
 
 
 class _Sum(torch.autograd.Function):
@@ -202,4 +204,4 @@ class _Extreme(torch.autograd.Function):
             return None, None, None, None
         (first,), (dim, shape) = ctx.saved_tensors, ctx.place  # type: ignore[attr-defined]
         # The gradients of empty groups land in a spare last row.
-        return _new(grad)(shape).zero_().scatter_(dim, first, grad).narrow(dim, 0, shape[dim] - 1), None, None, None
+        return _zeros(grad, shape).scatter_(dim, first, grad).narrow(dim, 0, shape[dim] - 1), None, None, None

@@ -78,6 +78,7 @@ def test_no_tensor_of_edges_is_built():
     assert largest_allocation(lambda: with_gradients(model(x, src, dst), [x])) < 20_000 * WIDTH
 
 
+@SLOW
 def test_a_product_is_reported_and_right():
     model = compare(lambda x, e, src, dst: ours.scatter_mul(x[src].cos(), dst, 0), fuses=False)
     assert "needs a tensor of edges × 16" in stops(model)[0]
@@ -89,7 +90,7 @@ def test_a_bad_index_is_named():
         model(*inputs())
 
 
-@pytest.mark.parametrize("name", ["sum", *NAMES[1:]])
+@pytest.mark.parametrize("name", NAMES)
 def test_wide_rows_take_a_plan(name, device, monkeypatch):
     _, e, _, dst = inputs()
     with pyg_ext.backend("reference"):

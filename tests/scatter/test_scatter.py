@@ -18,6 +18,7 @@ from tests.support import assert_agree, torch_threads, with_gradients
 
 NAMES = (*REDUCTIONS, *NORMALIZATIONS)
 SLOW = pytest.mark.slow  # softmax compiles a kernel for each width
+EACH = [*REDUCTIONS, *[pytest.param(name, marks=SLOW) for name in NORMALIZATIONS]]
 SEGMENTED = ("sum", "mean", "min", "max")
 
 
@@ -42,7 +43,7 @@ def calls(draw):
     return src.requires_grad_(), index, dim - draw(st.sampled_from([0, len(shape)])), size
 
 
-@pytest.mark.parametrize("name", [*REDUCTIONS, *[pytest.param(name, marks=SLOW) for name in NORMALIZATIONS]])
+@pytest.mark.parametrize("name", EACH)
 @settings(max_examples=15)
 @given(arguments=calls())
 def test_results_and_gradients(name, route, device, arguments):
@@ -93,6 +94,16 @@ def test_segments(name, offsets, route, device):
     out = torch.ones_like(found[0])
     assert ours.segment_csr(src.to(device), indptr.to(device), out, name) is out
     assert_agree(out, wanted[0])
+
+
+def test_offsets_on_a_gpu_are_summed_without_atomics(monkeypatch):
+    monkeypatch.setattr(eager, "is_gpu", lambda device: True)
+    monkeypatch.delattr(eager.Eager, "add_into")
+    src, index = torch.randn(4, 2, 3, requires_grad=True), torch.tensor([0, 0, 0, 2])
+    with pyg_ext.backend("reference"):
+        found = ours.segment_mean_csr(src, torch.tensor([0, 3, 3, 4]))
+    wanted = expected("mean", src, broadcast(index, src, 0), 0, 3)
+    assert_agree(with_gradients(found, [src]), with_gradients(wanted, [src]))
 
 
 def test_gathers(route, device):
@@ -170,7 +181,7 @@ def test_remembered_offsets_are_never_stale():
     assert ours.segment_csr(src, indptr).tolist() == [20, 39_980]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", EACH)
 def test_second_derivatives_and_transforms(name, route):
     src, index = torch.randn(6, 1, requires_grad=True), torch.tensor([2, 0, 2, 2, 0, 3])
 
