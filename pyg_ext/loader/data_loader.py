@@ -15,6 +15,7 @@ from pyg_ext.loader.collate.schema import Graph, Unusual
 
 # Checking a graph in PyG's cache against the storage takes as long as collating a dozen graphs from a list.
 _MOST_CHECKED = 2
+_STOCK_MODULES = ("torch_geometric.data.", "torch_geometric.loader.")
 
 
 class DataLoader(torch_geometric.loader.DataLoader):
@@ -40,12 +41,13 @@ class DataLoader(torch_geometric.loader.DataLoader):
         loader = self
         if type(self.collate_fn) is Collater and _is_pygs(Collater.__call__, Batch.from_data_list):
             collater = _Collater(self.collate_fn)
-            loader = object.__new__(type(self))
-            vars(loader).update(vars(self), collate_fn=collater)
+            state = {**vars(self), "collate_fn": collater}
             # A `worker_init_fn` may change the set, which it finds through `get_worker_info`.
             is_shown = self.num_workers and self.worker_init_fn is not None
             if self.batch_sampler is not None and not is_shown and _in_memory(self.dataset) is not None:
-                vars(loader)["dataset"] = _Batches(self.dataset, collater)
+                state["dataset"] = _Batches(self.dataset, collater)
+            loader = object.__new__(type(self))
+            object.__setattr__(loader, "__dict__", state)
         return super(torch_geometric.loader.DataLoader, loader)._get_iterator()
 
 
@@ -78,7 +80,7 @@ class _Batches(Dataset):
             packed(source, collater.excluded)  # once, and not in each worker
 
     def __getitems__(self, ids: Sequence[int]) -> list[Graph] | _Joined:
-        source = self.dataset
+        source: InMemoryDataset = self.dataset
         while type(source) is Subset:
             ids, source = [source.indices[at] for at in ids], source.dataset
         if not _is_packed(source):
@@ -113,9 +115,6 @@ def _is_packed(dataset: InMemoryDataset) -> bool:
 
 def _is_pygs(*methods: object) -> bool:
     return all(getattr(method, "__module__", "").startswith(_STOCK_MODULES) for method in methods)
-
-
-_STOCK_MODULES = ("torch_geometric.data.", "torch_geometric.loader.")
 
 
 def _is_same(first: Graph, second: Graph) -> bool:

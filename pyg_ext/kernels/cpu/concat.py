@@ -25,7 +25,7 @@ def concat_segments(sources: Sequence[tuple[Tensor, int, int]], starts: np.ndarr
 
     Each `x` is contiguous and on the CPU, both tables are int64, and the segments must be in range.
     """
-    totals, outs, jobs, work = np.add.reduce(sizes).tolist(), [], [], 0
+    totals, outs, jobs, work = np.add.reduce(sizes).tolist(), list[Tensor](), list[int](), 0
     for x, dim, column in sources:
         shape = list(x.shape)
         length, shape[dim] = shape[dim], totals[column]

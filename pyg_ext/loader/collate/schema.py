@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.data.storage import N_KEYS, BaseStorage, EdgeStorage, GlobalStorage, NodeStorage
 
-Graph = Data | HeteroData
+Graph: TypeAlias = Data | HeteroData
 StoreKey = str | tuple[str, str, str] | None
 
 
@@ -24,6 +24,9 @@ class Kind(Enum):
     NUMBERS = auto()  # become a tensor
     OBJECTS = auto()  # stay a list
     NUM_NODES = auto()
+
+
+_COUNTING = (Kind.CONCATENATED, Kind.NUM_NODES)  # those whose sizes can be numbers of nodes
 
 
 class Field(NamedTuple):
@@ -54,7 +57,7 @@ def schema_of(graph: Graph, excluded: Collection[str]) -> Schema:
     """The schema of a batch whose first graph this is."""
     if not isinstance(graph, Graph) or isinstance(graph, Batch):
         raise Unusual
-    stores, fields, counters = [], [], {}
+    stores, fields, counters = list[Store](), list[Field](), dict[StoreKey, int]()
     for position, store in enumerate(graph.stores):
         if type(store) not in (GlobalStorage, NodeStorage, EdgeStorage, BaseStorage):
             raise Unusual
@@ -75,9 +78,6 @@ def schema_of(graph: Graph, excluded: Collection[str]) -> Schema:
             shift = _shift_of(graph, stores[field.store].key, field.name, counters) if has_stock_rule else None
             fields[column] = field if shift == () else field._replace(shift=shift)
     return Schema(graph, stores, fields)
-
-
-_COUNTING = (Kind.CONCATENATED, Kind.NUM_NODES)
 
 
 def _node_counter(store: BaseStorage) -> str | None:
