@@ -5,10 +5,12 @@ from dataclasses import replace
 from . import families
 from .accelerated import Accelerated
 from .case import Case, Target, faster, leaner
+from .collation import COLLATIONS
 from .epochs import Epoch
 from .inputs import AMAZON, ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
 from .layers import Dropout, Layer
 from .sampling import Sampling
+from .scatters import SCATTERS
 from .segments import Softmax
 from .sequences import Attention
 from .steps import Step
@@ -31,6 +33,8 @@ GROUPS = {
     "dropout": "Dropout",
     "softmax": "Segment softmax",
     "attention": "Ragged attention",
+    "scatter": "The functions of torch-scatter",
+    "collation": "Batches of whole graphs",
     "sampling": "Neighbour sampling, a batch",
     "survey-graphs": "Survey: sizes and shapes of graphs",
     "survey-widths": "Survey: widths and heads",
@@ -240,4 +244,4 @@ CUDA = [
 ]
 
 TARGETED = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING]
-CASES = [*TARGETED, *FAMILIES, *SURVEY, *CUDA]
+CASES = [*TARGETED, *SCATTERS, *COLLATIONS, *FAMILIES, *SURVEY, *CUDA]
