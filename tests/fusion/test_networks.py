@@ -196,6 +196,15 @@ def test_a_second_derivative_stays_fused(build):
     assert largest_allocation(lambda: train(ours)) <= NARROW_BYTES
 
 
+def test_forces_by_a_tensor_that_is_no_leaf():
+    (x, edge_index), found = arguments("x edges"), []
+    for layer in twins(SECOND["EdgeConv"]()):
+        hidden = x.tanh()
+        forces = torch.autograd.grad(layer(hidden, edge_index).sum(), [hidden, layer.nn[2].bias], create_graph=True)
+        found.append(with_gradients(forces, [x, *layer.parameters()]))
+    assert_agree(*found, 1e-9)
+
+
 def test_a_gpu_takes_blocks_only_for_memory():
     card = torch.device("cuda")
     with mock.patch.object(torch.cuda, "get_device_properties", return_value=mock.Mock(total_memory=16 << 30)):

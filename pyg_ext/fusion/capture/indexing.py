@@ -32,6 +32,7 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
         or not data.is_floating_point()
     ):
         raise Unfused
+    tape.node_counts.add(num_rows)
     if not (is_due or defers(data, ids.size(0), width)):
         if ids.size(0) > num_rows and not is_gpu(ids.device) and defers(data, ids.size(0), 4 * WIDE):
             tape.edge_counts.add(ids.size(0))  # a network may start from distances

@@ -22,7 +22,7 @@ from pyg_ext.fusion.expression.values import Value, fold_inner, gather, linear, 
 from pyg_ext.fusion.plan.index import Index
 from pyg_ext.fusion.plan.operands import Operand, copy_of, input_of
 from pyg_ext.fusion.plan.sweeps import takes_blocks
-from pyg_ext.fusion.routing import generates
+from pyg_ext.fusion.routing import defers, generates
 
 _MAX_COLUMNS = 16  # of edge features that a kernel multiplies itself
 
@@ -37,7 +37,7 @@ def _linear(tape: Tape, function: Function, input: Tensor, weight: Tensor, bias:
         tape.store_spent(input)
     if isinstance(input, Lazy):
         value, axis = input.recording.value, input.recording.axis
-    elif input.dim() == 2 and input.size(0) in tape.edge_counts and _is_worth_deferring(input, weight):
+    elif input.dim() == 2 and _is_worth_deferring(tape, input, weight):
         value, axis = tape.watch.borrow(input, 0, input.size(1) >= WIDE), 0
     else:
         return tape.linear(input, weight, bias)
@@ -63,11 +63,13 @@ def _allows_networks(like: Tensor, num_edges: int, weight: Tensor) -> bool:
     return generates(like.device) and takes_blocks(like.device, num_edges * max(weight.shape) * like.element_size())
 
 
-def _is_worth_deferring(input: Tensor, weight: Tensor) -> bool:
-    """For the ordinary features of edges."""
-    after, before = weight.shape
-    starts_network = min(before, after) >= WIDE and _allows_networks(input, input.size(0), weight)
-    return _widens(before, after) or starts_network
+def _is_worth_deferring(tape: Tape, input: Tensor, weight: Tensor) -> bool:
+    """For an ordinary matrix, which may hold the features of edges."""
+    length, (after, before) = input.size(0), weight.shape
+    if length not in tape.edge_counts or not defers(input, length, after):
+        return False
+    is_wide_enough = min(before, after) >= WIDE and length not in tape.node_counts
+    return _widens(before, after) or (is_wide_enough and _allows_networks(input, length, weight))
 
 
 def _is_plain_map(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -86,6 +86,7 @@ class Tape:
         self.linear = linear
         self.context, self.watch, self.log, self.lock = Context.current(), Watch(), Log(), threading.RLock()
         self.edge_counts: set[int] = set()  # of the gathers so far
+        self.node_counts: set[int] = set()  # of their sources. A lookup for each node is a gather too
         self._holders: dict[Value, weakref.ref[Lazy]] = {}  # in order of age; views have none
         self._results = _Results()
         self._spent = _Results()  # the products that have been computed; only its keys matter
