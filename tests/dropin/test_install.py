@@ -295,6 +295,17 @@ def test_what_ours_refuses_is_left_to_pyg_if_that_can_sample(monkeypatch):
     assert type(NeighborSampler(graph(), [2])) is NeighborSampler
 
 
+@pytest.mark.filterwarnings("ignore:Using 'NeighborSampler' without")
+def test_the_sampler_of_a_distributed_partition_stays_pygs():
+    from torch_geometric.distributed import LocalFeatureStore, LocalGraphStore
+
+    data = graph()
+    features = LocalFeatureStore.from_data(torch.arange(NODES), data.x)
+    edges = LocalGraphStore.from_data(torch.arange(data.num_edges), data.edge_index, NODES)
+    pyg_ext.install()
+    assert len(NeighborSampler(data=(features, edges), num_neighbors=[2]).colptr) == NODES + 1
+
+
 CELLS = """
 import torch
 from torch_geometric.nn import MessagePassing

@@ -131,6 +131,7 @@ HOLDERS = {
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_call_is_captured_if_it_is_given_a_long_index(holder):
     model, wide = captured(lambda x, graph: is_capturing()), torch.ones(2, routing.MIN_VALUES // routing.MIN_EDGES)
+    model.eval()  # one that trains is captured sooner
     assert model(wide, HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES)))
     assert not model(wide, HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES - 1)))
     assert not model(wide[:, 1:], HOLDERS[holder](random_edges(NODES, routing.MIN_EDGES)))

@@ -90,6 +90,54 @@ def test_children_of_another_environment_and_after_uninstall_are_left_alone(pyth
     assert python("script.py", script=script)[1:] == ("True\nFalse\nFalse\n", "")
 
 
+def test_a_torch_scatter_that_works_is_never_replaced(python):
+    script = "import torch_scatter; print(torch_scatter.MARK, torch_scatter.__loader__.name)"
+    _, out, _ = python(*RUN, "script.py", script=script, torch_scatter="MARK = 'real'")
+    assert out == "real torch_scatter\n"
+
+
+SCATTERING = """
+    import sys, warnings
+    from importlib.machinery import PathFinder
+    warnings.simplefilter("ignore")
+    if sys.argv[1] == "absent":
+        find = PathFinder.find_spec
+        PathFinder.find_spec = lambda name, *rest: None if name == "torch_scatter" else find(name, *rest)
+        import torch_geometric
+    from torch_scatter.composite import scatter_softmax
+    import pyg_ext, torch, torch_geometric, torch_scatter
+    assert torch_scatter is pyg_ext.scatter and scatter_softmax is pyg_ext.scatter.scatter_softmax
+
+    assert not torch_geometric.typing.WITH_TORCH_SCATTER
+    for scatter, shares in [(torch_geometric.utils.scatter, [0.5, 0.5]), (torch_scatter.scatter, [0, 1])]:
+        ties = torch.ones(2, requires_grad=True)
+        scatter(ties, torch.tensor([0, 0]), reduce="max").backward()
+        assert sorted(ties.grad.tolist()) == shares
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, source, target):
+            return torch_scatter.scatter(x[source], target, 0, dim_size=len(x))
+    layer, x, (source, target) = Layer(), torch.randn(1000, 16), torch.randint(1000, (2, 1 << 17))
+    torch.testing.assert_close(layer(x, source, target), (0 * x).index_add(0, target, x[source]), atol=1e-3, rtol=0)
+    print(pyg_ext.report(layer))
+
+    pyg_ext.uninstall()
+    assert not [name for name in sys.modules if name.startswith("torch_scatter")]
+    try:
+        import torch_scatter
+    except (ImportError, OSError) as error:
+        print(type(error).__name__)
+"""
+
+
+@pytest.mark.parametrize(
+    ("real", "error"), [("broken", "OSError"), pytest.param("absent", "ModuleNotFoundError", marks=pytest.mark.slow)]
+)
+def test_torch_scatter_is_served_to_the_script_and_not_to_pyg(python, real, error):
+    _, out, _ = python(*RUN, "script.py", real, script=SCATTERING, torch_scatter="raise OSError('undefined symbol')")
+    assert out.splitlines() == ["(the model) (Layer): fused sum of width 16", error]
+
+
 TRAINING = """
     import sys
     import torch

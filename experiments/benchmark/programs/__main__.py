@@ -41,7 +41,7 @@ def make_parser() -> argparse.ArgumentParser:
 def describe(threads: int) -> str:
     names = ["torch", "torch-geometric", *["torch-scatter"] * bool(util.find_spec("torch_scatter"))]
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in names)
-    version = commit(REPOSITORY) or metadata.version("pyg-ext")
+    version = commit(REPOSITORY) or "at an unknown commit"
     return f"{', '.join(hardware())}, {threads} thread{'s' * (threads > 1)}; {versions}, pyg_ext {version}"
 
 

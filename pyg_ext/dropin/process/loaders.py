@@ -28,7 +28,8 @@ def _redirect(patches: Patches, stock: type) -> None:
     @functools.wraps(original)
     def build(self: object, /, *args: object, **kwargs: object) -> None:
         ours, given = getattr(importlib.import_module("pyg_ext.loader"), stock.__name__), type(self)
-        if not isinstance(self, ours) and (given is stock or _needs_our_sampling(given)):
+        is_wanted = (given is stock or _needs_our_sampling(given)) and not _is_distributed(*args, **kwargs)
+        if is_wanted and not isinstance(self, ours):
             self.__class__ = _with_ours(given, ours)
             try:
                 return ours.__init__(self, *args, **kwargs)
@@ -43,6 +44,13 @@ def _redirect(patches: Patches, stock: type) -> None:
 
 def _pyg_samples() -> bool:
     return bool(torch_geometric.typing.WITH_PYG_LIB or torch_geometric.typing.WITH_TORCH_SPARSE)
+
+
+def _is_distributed(data: object = None, *args: object, **kwargs: object) -> bool:
+    """PyG's distributed sampler builds a stock one for its partition, and hands what that keeps to pyg-lib."""
+    return isinstance(data, tuple) and any(
+        type(store).__module__.startswith("torch_geometric.distributed") for store in data
+    )
 
 
 def _needs_our_sampling(subclass: type) -> bool:
