@@ -8,14 +8,16 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torch_geometric import nn as pyg
 from torch_geometric.utils import scatter
 
 import pyg_ext
-from experiments.benchmark.families import LAYERS
+from experiments.benchmark.families import LAYERS, mlp
 from pyg_ext.fusion import routing
+from pyg_ext.fusion.capture import linear
 from pyg_ext.fusion.expression.functions import DERIVATIVES
-from pyg_ext.fusion.plan import index
+from pyg_ext.fusion.plan import evaluation, index
 from pyg_ext.graph import Csr
 from pyg_ext.kernels import eager
 from pyg_ext.kernels.program import REDUCERS, Axes, Operands, Output, Place, Program, Step
@@ -241,10 +243,12 @@ OTHERS = {
         lambda: Formula(lambda x, w: torch.nn.functional.batch_norm(x * w, None, None, training=True)),
         _weights,
     ),
+    "network": (lambda: pyg.EdgeConv(mlp(2 * WIDTH, WIDTH, WIDTH)), _none),
     "dropout": (lambda: Formula(lambda x, w: torch.nn.functional.dropout(x * w)), _weights),
 }
 
 GENERATED = ("APPNP", "TransformerConv", "ResGatedGraphConv", "GENConv", "maximum", "cg", "gate-subclass", "links")
+GENERATED += "edge", "edge-norm", "egnn", "mesh"
 
 
 def example(name, device, dtype=torch.float32, nodes=NODES, edges=EDGES, width=WIDTH):
@@ -263,7 +267,7 @@ def twins(*arguments, **sizes):
         torch.manual_seed(1)
         with pyg_ext.backend(route):  # which backward must remember
             out = module(*inputs)
-        return with_gradients(out, [each for each in (*inputs, *module.parameters()) if each.requires_grad])
+        return with_gradients(tree_leaves(out), [each for each in (*inputs, *module.parameters()) if each.requires_grad])
 
     return stock, pyg_ext.accelerate(copy.deepcopy(stock)), step
 
@@ -275,7 +279,7 @@ def stops_of(module):
 @pytest.mark.parametrize("name", GENERATED)
 def test_all_is_generated_when_asked(device, name):
     stock, ours, step = twins(name, device)
-    with short_pieces(), launches() as names:
+    with short_pieces(), mock.patch.object(evaluation, "block_length", return_value=32), launches() as names:
         found = step(ours, "fused")
     assert_agree(found, step(stock))
     assert "over_rows" in names and names <= {"over_rows", "over_edges"}  # noqa: PT018
@@ -441,6 +445,7 @@ def test_every_family_on_a_large_graph(device, name, width):
     with (
         mock.patch.multiple(routing, GPU_MIN_VALUES=0, GPU_GENERATES_BY_DEFAULT=True),
         mock.patch.object(index, "GPU_SORT_VALUES", 0),
+        mock.patch.object(linear, "takes_blocks", return_value=True),
         launches() as names,
     ):
         found = step(ours)
