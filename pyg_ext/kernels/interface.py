@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyg_ext.graph import Csr, Graph
 from pyg_ext.graph.cache import Fingerprinter
-from pyg_ext.kernels.program import Operands, Program
+from pyg_ext.kernels.program import Launch, Operands, Program
 
 # Dropout keeps (row, column) if the top 24 bits of a hash reach a threshold: see `reference.dropout_factors`.
 HASH_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
@@ -105,6 +105,9 @@ class Kernels(Fingerprinter, Protocol):
     def run_program(self, program: Program, operands: Operands, like: Tensor) -> list[Tensor]:
         """A tensor `[length, width]` for each output, computed in the dtype of `like`."""
 
+    def bind_program(self, program: Program, operands: Operands, like: Tensor) -> Launch:
+        """`run_program`, for any tensors with the shapes of these, which it does not keep. Only a CPU has it."""
+
     def accumulate(self, out: Tensor, ids: Tensor, terms: Tensor, reducer: str, ties: Tensor | None = None) -> None:
         """Reduces each row of `terms [E, F]` into the row of `out [N, F]` that its checked int32 id names.
 
@@ -130,6 +133,18 @@ class Kernels(Fingerprinter, Protocol):
 
     def compress(self, ids: Tensor, mask: Tensor) -> Tensor:
         """`ids[..., mask]`, for one or two rows of integers. Only a CPU has it."""
+
+    def normalized_edges(
+        self,
+        edge_index: Tensor,
+        weight: Tensor | None,
+        num_nodes: int,
+        target_row: int,
+        fill: float | None,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor] | None:
+        """The edges, and their weights over the roots of both ends' degrees; None if one names no node. With `fill`,
+        each node's last loop, or a new one of that weight, follows all other edges. Only a CPU has it."""
 
     def inverse_counts(self, rows: Csr, dtype: torch.dtype, root: bool) -> Tensor:
         """One over each row's number of entries, or over its square root; 0 for an empty row."""

@@ -3,8 +3,9 @@
 from pyg_ext.kernels.cpu.csr import build_graph, compress, fingerprint, group, inverse_counts, unchanged
 from pyg_ext.kernels.cpu.dropout_hash import dropout
 from pyg_ext.kernels.cpu.generated.accumulation import accumulate
-from pyg_ext.kernels.cpu.generated.programs import finishes, run_program, scatters, segment_sums
+from pyg_ext.kernels.cpu.generated.programs import bind_program, finishes, run_program, scatters, segment_sums
 from pyg_ext.kernels.cpu.language.memory import empty_like
+from pyg_ext.kernels.cpu.loops import normalized_edges
 from pyg_ext.kernels.cpu.norm_act import (
     activate,
     activate_backward,
@@ -38,6 +39,7 @@ __all__ = [
     "activate_sums",
     "attention",
     "attention_backward",
+    "bind_program",
     "build_graph",
     "column_sums",
     "compress",
@@ -49,6 +51,7 @@ __all__ = [
     "inverse_counts",
     "matmul",
     "moments",
+    "normalized_edges",
     "outer_sums",
     "run_program",
     "scatters",

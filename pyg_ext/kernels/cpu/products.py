@@ -16,6 +16,7 @@ from pyg_ext.kernels.cpu.language.threads import count_parts
 from pyg_ext.kernels.cpu.language.tiles import prefetch
 from pyg_ext.kernels.cpu.segment.scores import fetch_row, head_dots
 from pyg_ext.kernels.cpu.sparse_factor import sparse_product
+from pyg_ext.kernels.cpu.thin_products import thin_product
 
 # On these processors MKL, which torch calls, leaves AVX-512 unused and runs at under half the speed.
 _OWN_MATMUL = HAS_AVX512 and HOST[1].startswith("znver") and torch.backends.mkl.is_available()
@@ -57,6 +58,8 @@ def _panels(like: Tensor) -> Layout:
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     if out is None and (product := sparse_product(left, right, bias)) is not None:
+        return product
+    if out is None and (product := thin_product(left, right, bias)) is not None:
         return product
     (height, depth), width, dtype = left.shape, right.size(1), left.dtype
     out = empty(dtype, height, width) if out is None else out
