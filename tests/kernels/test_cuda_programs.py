@@ -267,7 +267,9 @@ def twins(*arguments, **sizes):
         torch.manual_seed(1)
         with pyg_ext.backend(route):  # which backward must remember
             out = module(*inputs)
-        return with_gradients(tree_leaves(out), [each for each in (*inputs, *module.parameters()) if each.requires_grad])
+        return with_gradients(
+            tree_leaves(out), [each for each in (*inputs, *module.parameters()) if each.requires_grad]
+        )
 
     return stock, pyg_ext.accelerate(copy.deepcopy(stock)), step
 
