@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext import internals
+from pyg_ext.fusion.capture.appending import sum_of_parts
 from pyg_ext.fusion.capture.lazy import Function, Lazy
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, replace, row_shape, value_of
 from pyg_ext.fusion.capture.shapes import view
@@ -145,7 +146,7 @@ def _scatter(
     if start is None and not only_adds:
         raise Unfused
     value = value_of(tape, src, src.shape, axis, src.device, True)
-    result = by_parts(lambda part: _reduction(part, index, how, include_self, start or 0.0), [value])
+    result = by_parts(lambda part: _reduction(tape, part, index, how, include_self, start or 0.0), [value])
     tape.check(result, out.device)
     if value.per_edge or value.width >= WIDE:
         tape.log.fused[f"{how.removeprefix('a')} of width {width}"] = None
@@ -167,9 +168,10 @@ def _materialized(tape: Tape, lazy: Lazy) -> Tensor:
     return lazy
 
 
-def _reduction(value: Value, index: Index, how: str, include_self: bool, start: float) -> Value:
+def _reduction(tape: Tape, value: Value, index: Index, how: str, include_self: bool, start: float) -> Value:
     """Into a tensor that is `start` everywhere."""
-    result = reduce(_REDUCERS[how], value, index, start)
+    appended = sum_of_parts(tape, value, index) if _REDUCERS[how] == "sum" else None
+    result = appended or reduce(_REDUCERS[how], value, index, start)
     if how in ("amax", "amin"):
         return where(result < start if how == "amax" else result > start, start, result) if include_self else result
     count = reduce("sum", number(1), index)
