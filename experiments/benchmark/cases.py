@@ -9,6 +9,7 @@ from .collation import COLLATIONS
 from .epochs import Epoch
 from .inputs import AMAZON, ARXIV, CORA, DDI, MOLECULES, Generated, Sequences, Source
 from .layers import Dropout, Layer
+from .relations import RELATIONAL
 from .sampling import Sampling
 from .scatters import SCATTERS
 from .segments import Softmax
@@ -23,6 +24,7 @@ GROUPS = {
     "any-softmax": "Any layer through `accelerate`: softmax, at width 64",
     "any-network": "Any layer through `accelerate`: networks on edges, at width 64",
     "any-force": "A model that is trained on forces, through `accelerate`",
+    "relations": "Relations, through `accelerate`, at width 64",
     "neighbours": "SAGE, GraphConv, GIN and LightGCN",
     "options": "Options and odd widths",
     "molecules": "Batches of molecules",
@@ -244,4 +246,4 @@ CUDA = [
 ]
 
 TARGETED = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING]
-CASES = [*TARGETED, *SCATTERS, *COLLATIONS, *FAMILIES, *SURVEY, *CUDA]
+CASES = [*TARGETED, *SCATTERS, *COLLATIONS, *FAMILIES, *RELATIONAL, *SURVEY, *CUDA]
