@@ -2,10 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,6 +14,8 @@ from torch.nn.modules import module as global_state
 from torch.utils._python_dispatch import _disable_current_modes
 
 Hooks = tuple[Callable[..., object], Callable[..., object]]
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_has_storage = torch._C._has_storage
 
 # The base class whose `apply` every autograd function reaches before torch 2.14, even through a name bound long ago.
 FunctionBase = torch.autograd.function._SingleLevelFunction
@@ -44,6 +45,17 @@ def is_exporting() -> bool:
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or a forward-mode derivative is under way."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_intercepted() -> bool:
+    """Whether an export, a trace, a transform or a dispatch mode is under way. Dynamo can't follow this."""
+    return (
+        torch.compiler._is_exporting_flag
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 def is_dynamo_watching() -> bool:
@@ -127,6 +139,14 @@ def holds_its_values(x: Tensor) -> bool:
     return not (x._is_zerotensor() or x.is_neg())
 
 
+def are_readable(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether each is a plain tensor that `has_memory` and `holds_its_values`, in a fraction of the time."""
+    for x in tensors:
+        if x is not None and (type(x) not in PLAIN_TYPES or not _has_storage(x) or x._is_zerotensor() or x.is_neg()):
+            return False
+    return True
+
+
 def is_unshared(x: Tensor) -> bool:
     """Whether no view, and nothing in torch, refers to `x` or its memory. The storage's Python object counts as one."""
     references: int = x._use_count()  # type: ignore[attr-defined]
@@ -144,9 +164,12 @@ def copy_on_write(x: Tensor) -> Tensor | None:
         return None
 
 
-def address_of(x: Tensor) -> int:
-    """For reading. `data_ptr` counts as a write, which would end the sharing of `copy_on_write`."""
+def _address_of(x: Tensor) -> int:
     return torch._C._data_address(x) + int(x.storage_offset()) * x.element_size()  # type: ignore[attr-defined]
+
+
+# For reading. `data_ptr` counts as a write, which would end the sharing of `copy_on_write`.
+address_of: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _address_of)
 
 
 def num_entries(sparse: Tensor) -> int:
@@ -211,7 +234,17 @@ def version_of(x: Tensor) -> int | None:
 
 def aggregation_of(layer: torch.nn.Module) -> torch.nn.Module:
     """`layer.aggr_module`, without the microsecond that a module's `__getattr__` takes."""
-    return cast(torch.nn.Module, layer._modules.get("aggr_module"))
+    return layer._modules.get("aggr_module")  # type: ignore[return-value]
+
+
+def child_of(module: torch.nn.Module, name: str) -> torch.nn.Module:
+    """Likewise for any submodule, which may be None."""
+    return module._modules[name] if name in module._modules else getattr(module, name)  # type: ignore[return-value]
+
+
+def parameter_of(module: torch.nn.Module, name: str) -> Tensor:
+    """Likewise for a parameter. Pruning and parametrizations put something else in its place."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)  # type: ignore[return-value]
 
 
 def version_counter(x: Tensor) -> Tensor:
@@ -238,3 +271,10 @@ def message_hook_of(layer: torch.nn.Module) -> str | None:
 def attributes_of(store: MutableMapping[str, object]) -> dict[str, object]:
     """The dict behind a PyG storage. Writing through the storage takes a microsecond an attribute."""
     return store._mapping  # type: ignore[attr-defined]
+
+
+def negative_sampler() -> Callable[..., Tensor] | None:
+    """PyG's `sample(population, k, device)`, which draws the candidates for negative edges with `random.sample`."""
+    from torch_geometric.utils import _negative_sampling
+
+    return getattr(_negative_sampling, "sample", None)

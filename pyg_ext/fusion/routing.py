@@ -22,12 +22,14 @@ from pyg_ext.kernels.interface import Kernels
 from pyg_ext.kernels.program import Operands, Program
 
 Route = Literal["auto", "messages", "reference", "fused"]
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = internals.PLAIN_TYPES
 # Below either, capturing a call costs more than it saves on some layers, most of all without gradients and with a new
 # index. Within a captured call narrow values count twice, since torch is slow on short rows.
 MIN_EDGES = 4096
 MIN_VALUES = 1 << 21  # edges × width
 _SORTING_WIDTH = 8  # below it, a sort takes about as long as all of torch's own work
+_TRAINING_GAIN = 4
+_TRAINING_WIDTH = 64
 # A GPU is through that many in the time that our Python takes. This is an estimate, like `index.GPU_SORT_VALUES`.
 GPU_MIN_VALUES = 1 << 25
 GPU_TYPES = {"cuda"}
@@ -37,6 +39,7 @@ _MAX_SMALL_VALUES = 24_000  # edges × width, counting an edge's indices as four
 _MAX_SMALL_NORMALIZED_EDGES = 256  # a sorted graph knows its degrees, so it pays sooner
 _MIN_SOURCES_PER_EDGE = 8
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
 _verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
 _generated_verdicts: dict[torch.device, str | None] = {}
 _warned: set[str] = set()
@@ -78,6 +81,19 @@ def raise_if_forced(obstacle: str) -> None:
         raise RuntimeError(f"backend('fused') can't serve this call: {obstacle}")
 
 
+def is_routine(data: Tensor) -> bool:
+    """The usual case, told quickly: the CPU's kernels can serve `data`, and nothing else wants a say."""
+    return (
+        not torch.compiler.is_compiling()
+        and _choice.route in ("auto", "fused")
+        and type(data) in PLAIN_TYPES
+        and data.is_cpu
+        and data.dtype in _FLOATS
+        and not internals.is_intercepted()
+        and (_verdicts.get((_CPU, data.dtype), "") is None or device_obstacle(_CPU, data.dtype) is None)
+    )
+
+
 def is_fused(data: Tensor) -> bool:
     """Whether a call on `data` takes the kernels, rather than plain torch."""
     if _choice.route in ("messages", "reference"):
@@ -89,13 +105,15 @@ def is_fused(data: Tensor) -> bool:
 
 def kernels_for(data: Tensor) -> Kernels | None:
     """The fused back end, if a call on `data` takes it and runs now. A compiled call runs later."""
-    if torch.compiler.is_compiling() or not is_fused(data):
+    if not is_routine(data) and (torch.compiler.is_compiling() or not is_fused(data)):
         return None
     return load_kernels("cpu" if data.is_cpu else "cuda")
 
 
 def kernel_obstacle(data: Tensor) -> str | None:
     """Why no kernel can run on `data` just now, if so."""
+    if is_routine(data):
+        return None
     if obstacle := _obstacle_of_the_moment():
         return obstacle
     if type(data) not in PLAIN_TYPES and not hasattr(data, "becomes_plain"):
@@ -159,11 +177,20 @@ def capture_obstacle(is_large: Callable[[], bool]) -> str | None:
 def may_capture() -> bool:
     """Whether a captured call may record an operation just now."""
     is_off = _choice.route in ("messages", "reference") or internals.is_dynamo_watching()
-    return not (is_off or _obstacle_of_the_moment() or _dispatch_obstacle())
+    return not (is_off or internals.is_intercepted())
 
 
-def repays_capture(device: torch.device, num_edges: int, width: int) -> bool:
-    """For a call with values of this width. Sorting a new index costs the same at any, so narrow ones need more."""
+def least_edges(trains: bool) -> int:
+    return MIN_EDGES // _TRAINING_GAIN if trains else MIN_EDGES
+
+
+def repays_capture(device: torch.device, num_edges: int, width: int, trains: bool = False) -> bool:
+    """For a call with values of this width. Sorting a new index costs the same at any, so narrow ones need more.
+
+    A model that `trains` gains sooner, by its dropout. That goes by its mode, which a checkpoint finds unchanged.
+    """
+    if trains and width >= _TRAINING_WIDTH and not is_gpu(device):
+        num_edges *= _TRAINING_GAIN
     return _repays_deferring(device, num_edges, width) and (
         is_gpu(device) or num_edges * width * min(width / _SORTING_WIDTH, 1) ** 2 >= MIN_VALUES
     )

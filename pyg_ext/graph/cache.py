@@ -51,17 +51,21 @@ def derive(index: Tensor, recipe: Hashable, build: Callable[[], Derived], finger
     The result must not refer to the memory of `index`, or neither would ever be freed.
     """
     storage = index.untyped_storage()
-    # What is taken out and put back becomes the most recently used.
-    entries = _entries[weak_key(storage, _entries)] = _entries.pop(weakref.ref(storage), {})
-    if len(_entries) > MAX_STORAGES:
-        _entries.popitem(last=False)
+    try:
+        _entries.move_to_end(reference := weakref.ref(storage))
+        entries = _entries[reference]
+    except KeyError:
+        entries = _entries[weak_key(storage, _entries)] = {}
+        if len(_entries) > MAX_STORAGES:
+            _entries.popitem(last=False)
     key = (recipe, index.storage_offset(), index.shape, index.stride(), index.dtype)
-    entry = entries.pop(key, None)
+    entry = entries.pop(key, None)  # what is taken out and put back becomes the most recently used
     if entry is None or not fingerprinter.unchanged(index, entry.fingerprint):
         entry = _Entry(fingerprinter.fingerprint(index), build())
     entries[key] = entry
-    for oldest in list(entries)[:-MAX_ENTRIES_PER_STORAGE]:
-        entries.pop(oldest, None)
+    if len(entries) > MAX_ENTRIES_PER_STORAGE:
+        for oldest in list(entries)[:-MAX_ENTRIES_PER_STORAGE]:
+            entries.pop(oldest, None)
     if index.is_cuda and torch.cuda.is_current_stream_capturing():
         _captured.setdefault(weakref.ref(storage, _captured.pop), {})[id(entry)] = entry
     return entry.value

@@ -11,7 +11,7 @@ from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 
 from pyg_ext import internals
 from pyg_ext.fusion.capture.mode import is_capturing
-from pyg_ext.fusion.routing import current_route, is_exporting, raise_if_forced, reason_for_stock
+from pyg_ext.fusion.routing import current_route, is_exporting, is_routine, raise_if_forced, reason_for_stock
 from pyg_ext.internals import is_watched
 
 _STEPS = ("message", "aggregate", "update", "edge_update", "message_and_aggregate")
@@ -56,6 +56,10 @@ class Layer(MessagePassing):
 
         If the call `is_small`, that route runs in plain torch.
         """
+        if obstacle is None and is_routine(x) and current_route() == "auto":
+            obstacle = self._need_for_messages()
+            self._note_obstacle(obstacle or (_SMALL if is_small else None))
+            return obstacle is None
         if (route := current_route()) == "messages":
             self._note_obstacle("backend('messages') is in force")
             return False

@@ -17,7 +17,7 @@ def project(module: Any, x: Tensor, name: str = "x") -> Tensor:
     weight = plain_weight(module)
     if weight is not None:
         check_input(weight, x, name)
-        return linear(x, weight, module.bias)
+        return linear(x, weight, internals.parameter_of(module, "bias"))
     if isinstance(module, Linear) and module.in_channels > 0:
         _check_width(module.in_channels, x, name)
     return module(x)
@@ -27,7 +27,7 @@ def plain_weight(module: Any) -> Tensor | None:
     """The weight, if calling `module` does nothing but apply it. Lazy widths, pruning and adapters all do more."""
     if type(module) not in (Linear, torch.nn.Linear) or is_watched(module):
         return None
-    weight = module.weight
+    weight = internals.parameter_of(module, "weight")
     return weight if type(weight) in (Parameter, Tensor) else None
 
 
@@ -45,15 +45,15 @@ def is_learning(weight: Tensor) -> bool:
 
 
 def check_input(weight: Tensor, x: Tensor, name: str) -> None:
-    _check_width(weight.size(1), x, name)
-    if x.device != weight.device:
+    _check_width(weight.shape[1], x, name)
+    if not (x.is_cpu and weight.is_cpu) and x.device != weight.device:
         raise ValueError(f"'{name}' is on {x.device}, but the layer is on {weight.device}; move one of them with .to()")
     if x.dtype != weight.dtype and not internals.is_any_autocast_enabled():
         raise ValueError(f"'{name}' is {x.dtype}, but the layer is {weight.dtype}; pass {name}.to({weight.dtype})")
 
 
 def _check_width(width: int, x: Tensor, name: str) -> None:
-    if x.size(-1) != width:
+    if x.shape[-1] != width:
         option = "edge_dim" if name == "edge_attr" else "in_channels"
         raise ValueError(
             f"'{name}' has {x.size(-1)} features, but the layer takes {width}; build it with {option}={x.size(-1)}"

@@ -8,6 +8,7 @@ from torch.nn.functional import leaky_relu
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
+from pyg_ext.internals import child_of, parameter_of
 from pyg_ext.kernels.interface import Score
 from pyg_ext.nn.conv.attention import AttentionLayer, Pair
 from pyg_ext.nn.layer import widened
@@ -82,14 +83,14 @@ class GATConv(AttentionLayer, pyg.GATConv):
         return self._attend(x, edge_index, edge_attr, size, bool(return_attention_weights))
 
     def _project(self, source: Tensor, target: OptTensor, is_pair: bool) -> Pair:
-        shared = self.lin
+        shared = child_of(self, "lin")
         h_source = self._by_head(self.lin_src if shared is None else shared, source)
         if shared is not None and not is_pair:
             return h_source, h_source
         return h_source, None if target is None else self._by_head(self.lin_dst if shared is None else shared, target)
 
     def _vector(self) -> Tensor:
-        return self.att_src
+        return parameter_of(self, "att_src")
 
     def _value(self, h_source: Tensor) -> Tensor:
         return drop(h_source, self.value_dropout) if self._drops_values() else h_source
@@ -99,7 +100,7 @@ class GATConv(AttentionLayer, pyg.GATConv):
 
     def _score(self, h: Pair, edges: Edges, edge_attr: OptTensor) -> tuple[Score, bool]:
         h_source, h_target = h
-        source, target = self.att_src.squeeze(0), self.att_dst.squeeze(0)
+        source, target = parameter_of(self, "att_src").squeeze(0), parameter_of(self, "att_dst").squeeze(0)
         from_value = h_target is h_source and not self._drops_values()
         if h_target is h_source:
             source, target = (source, target) if from_value else node_scores(h_source, source, target)

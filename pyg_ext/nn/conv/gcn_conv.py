@@ -6,6 +6,7 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptTensor
 
+from pyg_ext.internals import child_of, parameter_of
 from pyg_ext.nn.conv.normalized import NormalizedLayer
 
 
@@ -54,7 +55,8 @@ class GCNConv(NormalizedLayer, pyg.GCNConv):
         # A stock layer that became one of ours has no `norm`, and a subclass may have a module of that name.
         norm = _checked_norm(self.__dict__.get("norm", "sym")) if self.normalize else None
         loop_fill = (2.0 if self.improved else 1.0) if self.normalize and self.add_self_loops else None
-        return self._convolve(x, edge_index, edge_weight, norm, loop_fill, self.lin, self.bias)
+        lin, bias = child_of(self, "lin"), parameter_of(self, "bias")
+        return self._convolve(x, edge_index, edge_weight, norm, loop_fill, lin, bias)
 
 
 def _checked_norm(norm: str) -> str:

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
+from pyg_ext.internals import child_of
 from pyg_ext.nn.conv.root_weight import RootWeightLayer
 from pyg_ext.nn.layer import as_pair
 
@@ -16,4 +17,5 @@ class GraphConv(RootWeightLayer, pyg.GraphConv):
         self, x: Tensor | OptPairTensor, edge_index: Adj, edge_weight: OptTensor = None, size: Size = None
     ) -> Tensor:
         """Maps `x [..., N, in_channels]`, or a pair, to `[..., N, out_channels]`."""
-        return self._neighbors(as_pair(x), edge_index, size, self.lin_rel, self.lin_root, edge_weight=edge_weight)
+        lin, root = child_of(self, "lin_rel"), child_of(self, "lin_root")
+        return self._neighbors(as_pair(x), edge_index, size, lin, root, edge_weight=edge_weight)

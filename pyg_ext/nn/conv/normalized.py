@@ -8,6 +8,7 @@ from torch_geometric.nn import SumAggregation
 from torch_geometric.typing import Adj, OptTensor
 
 from pyg_ext.fusion.routing import reason_for_stock
+from pyg_ext.internals import parameter_of
 from pyg_ext.nn.conv.adjacency import Adjacency, DenseBatch
 from pyg_ext.nn.conv.weighted_sum import WeightedSumLayer
 from pyg_ext.nn.layer import as_dense, cast, promoted, widened
@@ -65,7 +66,9 @@ class NormalizedLayer(WeightedSumLayer):
         if matrix is not None and widens and (loop_fill is not None or not is_learning(matrix)):
             return linear(self._sum(edges, dtype, x, weight, source_scale, target_scale), matrix, bias)
 
-        h = x if lin is None else project(lin, x)
+        h = x
+        if lin is not None:
+            h = project(lin, x) if matrix is None else linear(x, matrix, parameter_of(lin, "bias"))
         dtype = promoted(h.dtype, x if given is None and norm is not None else given, bias)
         if fuses:
             return self._sum(edges, dtype, h, weight, source_scale, target_scale, bias)

@@ -65,11 +65,16 @@ class RootWeightLayer(WeightedSumLayer):
             root_weight = movable_weight(root, source) if own is source else None
             may_reorder = (root_weight is not None and is_learning(root_weight)) or not is_learning(matrix)
             narrows = matrix.size(0) <= matrix.size(1) and edges.num_sources <= edges.num_targets
-            own = None if own is None else project(root, own)  # first, so that backward holds one gradient fewer
+            bias = internals.parameter_of(lin, "bias")
+            # First, so that backward holds one gradient fewer.
+            if root_weight is not None:
+                own = linear(source, root_weight, internals.parameter_of(root, "bias"))
+            elif own is not None:
+                own = project(root, own)
             if source.layout != torch.strided or (may_reorder and narrows):
-                out = self._sum(edges, dtype, linear(source, matrix), weight, bias=lin.bias)
+                out = self._sum(edges, dtype, linear(source, matrix), weight, bias=bias)
             else:
-                out = linear(self._sum(edges, dtype, source, weight), matrix, lin.bias)
+                out = linear(self._sum(edges, dtype, source, weight), matrix, bias)
             return out if own is None else _add_into(out, own)
 
         is_plain = fuses and not sign and own is source and source.is_cpu and source.dim() == 2 and not edges.is_small

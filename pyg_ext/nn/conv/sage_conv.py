@@ -5,6 +5,7 @@ from torch.nn.functional import normalize
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, Size
 
+from pyg_ext.internals import child_of
 from pyg_ext.nn.conv.root_weight import RootWeightLayer
 from pyg_ext.nn.layer import as_pair
 from pyg_ext.nn.linear import project
@@ -19,5 +20,6 @@ class SAGEConv(RootWeightLayer, pyg.SAGEConv):
         source, target = as_pair(x)
         if self.project and hasattr(self, "lin"):
             source = project(self.lin, source).relu()
-        out = self._neighbors((source, target), edge_index, size, self.lin_l, self.lin_r if self.root_weight else None)
+        root = child_of(self, "lin_r") if self.root_weight else None
+        out = self._neighbors((source, target), edge_index, size, child_of(self, "lin_l"), root)
         return normalize(out, dim=-1) if self.normalize else out

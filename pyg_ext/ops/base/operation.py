@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import ClassVar, Generic, Protocol, TypeVar, cast
 
 import torch
@@ -62,6 +63,10 @@ class Operation(ABC, Generic[Inputs]):
         main = cast(Tensor, inputs[0])
         if structure is not None:
             structure.check_device(main)
+        if not is_compiling and _are_ready(main, inputs):
+            kernels = kernels_for(main) if structure is None else structure.kernels(main)
+            if kernels is not None:
+                return self.run(kernels, cast(Graph, structure and structure.graph(kernels)), inputs)
         dtype, deciding = main.dtype, _deciding_input(main, inputs)
         kernels = kernels_for(deciding) if structure is None else structure.kernels(deciding)
         compiled = is_compiling and is_fused(deciding) and (structure is None or structure.has_static_rows)
@@ -78,9 +83,10 @@ class Operation(ABC, Generic[Inputs]):
 
     def run(self, kernels: Kernels, graph: Graph, tensors: Tensors) -> Outputs:
         """The kernels, with a place in autograd, for tensors that are fit for them."""
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-            return cast(Outputs, internals.apply(_Fused, self, kernels, graph, *tensors))
-        return self.forward(kernels, graph, (), self.inputs(*tensors))[0]
+        for x in tensors if torch.is_grad_enabled() else ():
+            if x is not None and x.requires_grad:
+                return cast(Outputs, internals.apply(_Fused, self, kernels, graph, *tensors))
+        return self.forward(kernels, graph, (), tensors if type(tensors) is self.inputs else self.inputs(*tensors))[0]
 
     def for_reference(self, inputs: Inputs) -> Inputs:
         return self.inputs(*_widened(inputs))
@@ -91,6 +97,15 @@ class Operation(ABC, Generic[Inputs]):
     @property
     def names(self) -> tuple[str, ...]:
         return self.inputs._fields  # type: ignore[attr-defined]
+
+
+def _are_ready(main: Tensor, inputs: Tensors) -> bool:
+    """Whether a CPU's kernels can take all of them as they are. Seeds are integers."""
+    dtype = main.dtype
+    for x in inputs:
+        if x is not None and not (x.is_cpu and (x.dtype is dtype or x.dtype is torch.int64)):
+            return False
+    return (dtype is torch.float32 or dtype is torch.float64) and internals.are_readable(inputs)
 
 
 def _deciding_input(main: Tensor, inputs: Tensors) -> Tensor:
@@ -120,7 +135,7 @@ def suits_kernels(tensors: Tensors, is_differentiable: bool = False) -> bool:
     """Whether kernels can serve a backward pass that reads `tensors`. None is batched, and few are differentiable."""
     if (torch.is_grad_enabled() and not is_differentiable) or internals.is_transformed():
         return False
-    return all(x is None or internals.has_memory(x) for x in tensors)
+    return not tensors or all(x is None or internals.has_memory(x) for x in tensors)
 
 
 class _Context(Protocol):
@@ -141,7 +156,7 @@ class _Fused(torch.autograd.Function):
         ctx: _Context, operation: Operation[tuple[Tensor | None, ...]], kernels: Kernels, graph: Graph, *tensors: Tensor
     ) -> Outputs:
         names, inputs = operation.names, operation.inputs(*tensors)
-        needed = [name for name, flag in zip(names, ctx.needs_input_grad[3:], strict=True) if flag]
+        needed = tuple(compress(names, ctx.needs_input_grad[3:]))
         outputs, saved = operation.forward(kernels, graph, needed, inputs)
         unread = operation.unread(needed, inputs)
         kept = *[None if name in unread else x for name, x in zip(names, tensors, strict=True)], *saved
@@ -158,12 +173,17 @@ class _Fused(torch.autograd.Function):
         if not internals.keeps_graph():
             del ctx.call  # as torch frees the saved tensors, or each loss that a user keeps would keep its graph
         check_kinds(tensors, ctx.signature)
-        kept, count = materialized(tensors), len(kinds)
-        given = [grad for grad in arriving if grad is not None]
+        given, count = [grad for grad in arriving if grad is not None], len(kinds)
         if not given:
             return (None,) * (3 + count)
-        grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in arriving]
-        if not suits_kernels((*grads, *kept), operation.has_differentiable_backward):
+        kept: Tensors = tensors
+        grads: Tensors = arriving
+        unsure: Tensors = ()
+        if not internals.are_readable((*tensors, *given)):
+            kept = materialized(tensors)
+            grads = materialized([x.to_dense() if x is not None and x.is_sparse else x for x in arriving])
+            unsure = *grads, *kept
+        if not suits_kernels(unsure, operation.has_differentiable_backward):
             inputs = [
                 torch.zeros(kind[0], dtype=kind[1], device=given[0].device, requires_grad=name in needed)
                 if kind and x is None
@@ -172,18 +192,12 @@ class _Fused(torch.autograd.Function):
             ]
             return None, None, None, *_reference_backward(operation, graph, needed, grads, inputs)
         named = operation.inputs(*kept[:count])
-        found = operation.backward(kernels, graph, needed, materialized(grads), kept[count:], named)
-        pairs = zip(operation.names, kinds, strict=True)
-        return (
-            None,
-            None,
-            None,
-            *[_shaped(found.get(name), kind[0]) if kind and name in needed else None for name, kind in pairs],
-        )
-
-
-def _shaped(grad: Tensor | None, shape: torch.Size) -> Tensor | None:
-    return grad if grad is None or grad.shape == shape else grad.view(shape)
+        found = operation.backward(kernels, graph, needed, grads, kept[count:], named)
+        results: list[Tensor | None] = [None, None, None]
+        for name, kind in zip(operation.names, kinds, strict=True):
+            grad = found.get(name) if name in needed else None
+            results.append(grad if grad is None or kind is None or grad.shape == kind[0] else grad.view(kind[0]))
+        return tuple(results)
 
 
 def _reference_backward(

@@ -39,7 +39,7 @@ class Structure(ABC):
 
     def kernels(self, data: Tensor) -> Kernels | None:
         """As `kernels_for`. No kernel runs on rows without values."""
-        return None if self.is_small or 0 in data.shape[1:] else kernels_for(data)
+        return None if self.is_small or (0 in (shape := data.shape) and 0 in shape[1:]) else kernels_for(data)
 
     def graph(self, kernels: Kernels) -> Graph:
         if self._graph is None:
@@ -53,7 +53,7 @@ class Structure(ABC):
         return self._listed
 
     def check_device(self, data: Tensor) -> None:
-        if self.index.device != data.device:
+        if not (data.is_cpu and self.index.is_cpu) and self.index.device != data.device:
             raise ValueError(
                 f"'{self.name}' is on {self.index.device}, but the features are on {data.device}; "
                 f"pass {self.name}.to('{data.device}')"
@@ -141,7 +141,9 @@ class Edges(Structure):
         return kernels.build_graph(*self.ends(), self.num_sources, self.num_targets, self.num_loops)
 
     def _list(self) -> EdgeList:
-        source, target = (end.long() for end in self.ends())
+        source, target = self.ends()
+        if source.dtype != torch.int64:
+            source, target = source.long(), target.long()
         if self.num_loops is None:
             ids = torch.arange(source.size(0), device=source.device)
             return EdgeList(source, target, ids, self.num_targets, self.num_edge_ids, in_id_order=True)

@@ -30,8 +30,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         edges = Edges(index, x.size(1), x.size(0), source_row=1)
         return sum_messages(edges, weight.t(), values, bias=bias)
     if (  # a compiled call must not depend on its size
-        x.is_cpu
-        and x.dim() == 2
+        x.dim() == 2
+        and x.is_cpu
         and (torch.compiler.is_compiling() or is_large_product(x.size(0), weight.numel()))
         and kernel_obstacle(x) is None
         and x.dtype == weight.dtype
