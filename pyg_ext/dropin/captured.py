@@ -16,6 +16,8 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 from torch_geometric.nn import MessagePassing
 
+from pyg_ext.dropin import midsize, stand_ins  # noqa: F401 (they register rules)
+from pyg_ext.dropin.helpers import Swap, run_swapped, swaps_for
 from pyg_ext.dropin.sizes import is_large
 from pyg_ext.fusion.capture.log import Log
 from pyg_ext.fusion.capture.mode import active_tape, capture
@@ -82,7 +84,8 @@ def latest_call(module: Module) -> LatestCall | None:
 @functools.cache
 def _captured_class(base: type[Module]) -> type[Module]:
     """It has the name of `base`. Besides a call, it captures the public methods of a user's model, such as `decode`."""
-    namespace: dict[str, object] = {name: _captured(base, name) for name in ("__call__", *_public_methods(base))}
+    swaps, names = swaps_for(base), ("__call__", *_public_methods(base))
+    namespace: dict[str, object] = {name: _captured(base, name, swaps) for name in names}
     namespace.update(_uncaptured=base, __slots__=(), __doc__=base.__doc__)
     namespace.update(__module__=base.__module__, __qualname__=base.__qualname__)
     return cast(type[Module], type(base)(base.__name__, (Captured, base), namespace))  # type: ignore[misc]
@@ -107,13 +110,16 @@ def _public_methods(base: type[Module]) -> Iterator[str]:
                 yield name
 
 
-def _captured(base: type[Module], name: str) -> Method:
+def _captured(base: type[Module], name: str, swaps: list[Swap]) -> Method:
     is_layer = issubclass(base, MessagePassing)
 
     def call(self: Module, /, *args: object, **kwargs: object) -> object:
         method = getattr(base, name)  # looked up now, since torch.fx patches `__call__`
         if torch.compiler.is_compiling():
             return method(self, *args, **kwargs)
+        written = base.forward if name == "__call__" else method
+        if swaps:
+            method = functools.partial(run_swapped, swaps, method)
         if (tape := active_tape()) is not None:
             # What a layer's own modules do, such as its aggregation, is reported with the layer.
             if tape.log.is_of_layer and not is_layer:
@@ -123,7 +129,7 @@ def _captured(base: type[Module], name: str) -> Method:
                 return _logged(self, method, args, kwargs, tape)
             finally:
                 tape.log = outer
-        if obstacle := capture_obstacle(functools.partial(is_large, self, (*args, *kwargs.values()), is_layer)):
+        if obstacle := capture_obstacle(functools.partial(is_large, self, written, (*args, *kwargs.values()))):
             if name == "__call__":
                 latest = _latest_of(self)
                 latest.log, latest.obstacle = None, obstacle

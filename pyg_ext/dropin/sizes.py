@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
-from types import NoneType, SimpleNamespace
+from types import FunctionType, NoneType, SimpleNamespace
 
 import torch
 from torch import Tensor
 from torch.nn import Module, UninitializedBuffer, UninitializedParameter
 from torch_geometric.data.data import BaseData
+from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import SparseTensor
 
 from pyg_ext import internals
@@ -25,21 +28,43 @@ _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _BOOKKEEPING = frozenset((OrderedDict, dict, set, bool, int, float, str, NoneType))  # most attributes of a module
 
 
-def is_large(module: Module, arguments: Sequence[object], counts_rows: bool) -> bool:
-    """Whether the longest index and the widest features, among `arguments` and in `module`, would repay capture.
+def is_large(module: Module, method: Callable[..., object], arguments: Sequence[object]) -> bool:
+    """Whether the longest index and the widest features would repay capture.
 
-    With `counts_rows` any tensor among the arguments may stand for the index, since a layer may build its graph.
+    They are among `arguments`, in `module`, or among the variables that `method` takes from outside, as a script's
+    `data`. For a graph layer and for a module with one, any argument may stand for the index, which it may build.
     """
+    is_layer = isinstance(module, MessagePassing)
     given, held = _tensors(arguments), [value for value in vars(module).values() if type(value) not in _BOOKKEEPING]
-    held = _tensors([*held, *module._buffers.values()])
+    held = _tensors([*held, *module._buffers.values(), *(() if is_layer else _outer_variables(method))])
+    counts_rows = is_layer or any(isinstance(child, MessagePassing) for child in module._modules.values())
     num_edges, index = 0, None
     for position, x in enumerate([*given, *held]):
         if (length := _length(x, counts_rows and position < len(given))) > num_edges:
             num_edges, index = length, x
-    if index is None or num_edges < routing.MIN_EDGES:
+    trains = module.training and not is_layer
+    if index is None or num_edges < routing.least_edges(trains):
         return False
     widths = chain([1], map(_width, [*given, *held]), map(_weight_width, module.parameters()))
-    return any(routing.repays_capture(index.device, num_edges, width) for width in widths)
+    return any(routing.repays_capture(index.device, num_edges, width, trains) for width in widths)
+
+
+def _outer_variables(method: Callable[..., object]) -> list[object]:
+    function = _written(method)
+    if function is None:
+        return []
+    found = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is not set yet
+            found.append(cell.cell_contents)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _written(method: Callable[..., object]) -> FunctionType | None:
+    """The function under any decorators."""
+    function = inspect.unwrap(method)
+    return function if isinstance(function, FunctionType) else None
 
 
 def _tensors(items: Iterable[object], depth: int = 0) -> list[Tensor]:

@@ -19,13 +19,15 @@ from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.routing import is_gpu, load_kernels
 
 _MIN_BYTES = 2 << 20  # a huge page
+# These start nothing in a module that has deferred no gather or scatter.
+ON_NODES = set(functions_named("add", "sub", "mul", "div", "__rsub__", "relu", "leaky_relu", "elu", "tanh", "sigmoid"))
 
 
 def _is_large(x: object) -> bool:
     return isinstance(x, Tensor) and is_ordinary(x) and x.nbytes >= _MIN_BYTES and x.is_cpu and not is_gpu(x.device)
 
 
-def precedes(*names: str | Function) -> Function:
+def precedes(*names: object) -> Function:
     """Registers a rule for ordinary arguments. Where it returns None, the function's own rule has its turn."""
 
     def add(first: Function) -> None:
@@ -33,12 +35,12 @@ def precedes(*names: str | Function) -> Function:
             other: Function | None, starts: bool, tape: Tape, function: Function, *args: object, **kwargs: object
         ) -> object:
             has_lazy = next(lazy_tensors((args, kwargs)), None) is not None
-            if (
-                not has_lazy
-                and not ("out" in kwargs or kwargs.get("inplace"))
-                and (result := first(tape, function, *args, **kwargs)) is not None
-            ):
-                return result
+            if not (has_lazy or "out" in kwargs or kwargs.get("inplace")):
+                try:
+                    if (result := first(tape, function, *args, **kwargs)) is not None:
+                        return result
+                except TypeError:  # for arguments that only the other has
+                    pass
             if other is None or not (has_lazy or starts):
                 raise Unfused
             return other(tape, function, *args, **kwargs)
@@ -49,7 +51,7 @@ def precedes(*names: str | Function) -> Function:
     return add
 
 
-@precedes("add", "sub", "mul", "div", "__rsub__", "relu", "leaky_relu", "elu", "tanh", "sigmoid")
+@precedes(*ON_NODES)
 def _on_nodes(tape: Tape, function: Function, *args: object, **kwargs: object) -> object:
     for at, x in enumerate(args):
         if isinstance(x, Tensor) and _is_large(x) and x.is_floating_point() and x.is_contiguous() and x.dim() > 1:

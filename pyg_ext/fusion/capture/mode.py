@@ -63,6 +63,9 @@ class _Mode(TorchFunctionMode):
         if func is _GETITEM and Lazy not in types and type(args[1]) is not slice and not tensors_in(args[1]):
             return func(*args)  # a view that no rule is for
         tape, lazies = self.tape, list(lazy_tensors((args, kwargs))) if Lazy in types else []
+        if not lazies and func in dense.ON_NODES and not (tape.log.indices or tape.edge_counts):
+            tape.watch.before(func, args, kwargs)
+            return func(*args, **kwargs)
         if lazies and not all(map(tape.extends, lazies)):
             # A checkpoint finds ordinary tensors in their place when it runs again, and must then do the same.
             materialize([lazy for lazy in lazies if not tape.extends(lazy)], cause=func)
