@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyg_ext import internals
-from pyg_ext.fusion.capture import dense, elementwise, indexing, linear, norms, shapes  # noqa: F401 (they register rules)
+from pyg_ext.fusion.capture import dense, elementwise, indexing, linear, norms, shapes, winners  # noqa: F401 (they register rules)
 from pyg_ext.fusion.capture.context import Context
 from pyg_ext.fusion.capture.lazy import METADATA, Bypassed, Function, Lazy, lazy_tensors, materialize, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
@@ -131,6 +131,7 @@ def capture(project: Linear, work: Callable[[Tape], Result]) -> Result:
     """
     if not _guards:
         _guard_native_calls()
+    winners.register_compiled()
     outer, tape, depth = _active.tape, Tape(project), internals.count_modes()
     had_gradients, compiled_call = torch.is_grad_enabled(), _active.compiled_call
     try:
