@@ -12,9 +12,10 @@ from torch import Tensor
 
 from pyg_ext import internals
 from pyg_ext.fusion.expression.values import Value
+from pyg_ext.fusion.plan.evaluation import Call
 from pyg_ext.fusion.plan.formula import Ends, Ordering, Rows, ordering_of, plan_for
 from pyg_ext.fusion.plan.launches import Bindings
-from pyg_ext.fusion.plan.operands import copy_of
+from pyg_ext.fusion.plan.operands import Operand, copy_of
 from pyg_ext.fusion.plan.plans import Plan
 from pyg_ext.fusion.plan.stages import Density
 from pyg_ext.graph import EdgeList, Graph
@@ -102,6 +103,16 @@ class Generated(Operation[Inputs]):
         everything = cast(Sequence[Tensor], (*inputs, *grads, *saved))
         tensors = [x if (x := everything[at]).is_contiguous() else _dense(x) for at in reads]
         return dict(zip(targets, replay(tensors, self._numbers), strict=True))
+
+    def differentiable(self, graph: Graph | None, inputs: Inputs, grads: Tensors) -> Outputs:
+        given = [x for x in inputs if x is not None]
+        is_plain = all(internals.has_memory(x) for x in (*given, *grads) if x is not None)
+        if self._call is None or not is_plain or internals.is_transformed():
+            return super().differentiable(graph, inputs, grads)
+        plan, bindings = self._call.forward.plan, self._call.forward.bindings._replace(numbers=self._numbers)
+        shapes = [(bindings.lengths[value.length], value.width) for value in plan.inputs]
+        operands = [Operand(x.reshape(shape)) for x, shape in zip(given, shapes, strict=True)]
+        return self.shaped(Call(plan, bindings, operands)(), inputs)
 
     def _backward_of(self, call: _Call, given: Sequence[bool], num_saved: int) -> _Backward:
         (plan, names, _), forward, first = call.prepared, call.forward, len(self.names)

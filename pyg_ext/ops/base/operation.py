@@ -50,6 +50,10 @@ class Operation(ABC, Generic[Inputs]):
     ) -> Gradients:
         """At least those that are `needed`, in any shape. With several outputs, some of `grads` may be None."""
 
+    def differentiable(self, graph: Graph | None, inputs: Inputs, grads: Tensors) -> Outputs:
+        """The outputs again, for a backward that has a derivative itself, or whose `grads` suit no kernel."""
+        return self.reference(cast(EdgeList, graph and graph.listed()), self.for_reference(inputs))
+
     def unread(self, needed: Needed, inputs: Inputs) -> Collection[str]:
         """The inputs whose values no needed derivative depends on. They are not kept alive."""
         return ()
@@ -211,7 +215,7 @@ def _reference_backward(
     with torch.enable_grad():
         # Fresh views, so that inputs that are one tensor, or come from one another, each get only their own part.
         inputs = operation.inputs(*[x if x is None else x.view_as(x) for x in tensors])
-        outputs = operation.reference(cast(EdgeList, graph and graph.listed()), operation.for_reference(inputs))
+        outputs = operation.differentiable(graph, inputs, grads)
     used = [(out, grad.to(out.dtype)) for out, grad in zip(outputs, grads, strict=True) if grad is not None]
     used = [(out, grad) for out, grad in used if out.requires_grad]
     if not used:
