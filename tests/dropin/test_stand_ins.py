@@ -82,8 +82,8 @@ OURS = {
     "std": lambda x, e, src, dst: pyg.aggr.StdAggregation()(e, dst % 9),
     "softmax": lambda x, e, src, dst: pyg.aggr.SoftmaxAggregation()(e, dst),
     "repeated entries": lambda x, e, src, dst: torch.spmm(adjacency(src, dst), x),
-    "coalesced": lambda x, e, src, dst: adjacency(src, dst).coalesce() @ x,
-    "compressed": lambda x, e, src, dst: torch.sparse.mm(adjacency(src, dst).to_sparse_csr(), x),
+    "coalesced": lambda x, e, src, dst: adjacency(src, dst).coalesce() @ x.repeat(1, 2),
+    "compressed": lambda x, e, src, dst: torch.sparse.mm(adjacency(src, dst).to_sparse_csr(), x.repeat(1, 2)),
     "stacked weights": lambda x, e, src, dst: e[None] @ x[: 8 * WIDTH].view(8, WIDTH, WIDTH),
 }
 TORCHS = {

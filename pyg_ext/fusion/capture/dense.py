@@ -6,7 +6,7 @@ work on its nodes joins its expressions, and the indices that PyG rebuilds at ea
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyg_ext.fusion.capture import elementwise, indexing, linear, shapes  # noqa: F401 (their rules come first)
 from pyg_ext.fusion.capture.lazy import Function, Lazy, lazy_tensors
-from pyg_ext.fusion.capture.rules import RULES, STARTERS, functions_named, is_ordinary, register, steps_on
+from pyg_ext.fusion.capture.rules import RULES, STARTERS, Rule, functions_named, is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.routing import is_gpu, load_kernels
 
@@ -27,10 +27,10 @@ def _is_large(x: object) -> bool:
     return isinstance(x, Tensor) and is_ordinary(x) and x.nbytes >= _MIN_BYTES and x.is_cpu and not is_gpu(x.device)
 
 
-def precedes(*names: object) -> Function:
+def precedes(*names: object) -> Callable[[Rule], Rule]:
     """Registers a rule for ordinary arguments. Where it returns None, the function's own rule has its turn."""
 
-    def add(first: Function) -> None:
+    def add(first: Rule) -> Rule:
         def rule(
             other: Function | None, starts: bool, tape: Tape, function: Function, *args: object, **kwargs: object
         ) -> object:
@@ -47,6 +47,7 @@ def precedes(*names: object) -> Function:
 
         for function in functions_named(*names):
             register(function, starts=True)(functools.partial(rule, RULES.get(function), function in STARTERS))
+        return first
 
     return add
 
