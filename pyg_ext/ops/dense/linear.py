@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from pyg_ext import internals
 from pyg_ext.fusion.routing import kernel_obstacle, load_kernels, reason_for_stock
 from pyg_ext.graph import EdgeList, Graph
 from pyg_ext.kernels.interface import Kernels
@@ -29,6 +30,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         index, values = entries(x)
         edges = Edges(index, x.size(1), x.size(0), source_row=1)
         return sum_messages(edges, weight.t(), values, bias=bias)
+    is_stack = x.dim() > 2 and x.is_cpu and not torch.compiler.is_compiling() and x.is_contiguous()
+    if is_stack and is_large_product(x.shape[:-1].numel(), weight.numel()) and kernel_obstacle(x) is None:
+        return internals.untracked_view(linear(x.flatten(0, -2), weight, bias), (*x.shape[:-1], weight.size(0)))
     if (  # a compiled call must not depend on its size
         x.dim() == 2
         and x.is_cpu
