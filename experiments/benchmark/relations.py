@@ -95,33 +95,31 @@ class _OneLayer(nn.Module):
 
 @dataclass(frozen=True)
 class Heterogeneous(Typed):
-    """An `edge_index` for each relation. Nodes get one of `node_types` at random, and so do a relation's ends."""
+    """An `edge_index` for each edge type. The graph's nodes and relations are folded onto the numbers given."""
 
-    kind: str = "HGTConv"
-    node_types: int = 10
-    most_edges: int | None = None  # of a relation
+    kind: str
+    node_types: int
+    edge_types: int
+    most_edges: int | None = None  # of a type
 
     @property
     def title(self) -> str:
         name = self.kind if self.kind == "HGTConv" else f"{self.kind} by to_hetero"
-        return f"{name}, {self.node_types} node types" + f", up to {self.most_edges} edges a type" * bool(
-            self.most_edges
-        )
+        limit = f" of up to {self.most_edges} edges" if self.most_edges else ""
+        return f"{name}, {self.node_types} node types, {self.edge_types} edge types{limit}"
 
     def job(self, contender: str, samples: list[Sample]) -> Job:
         (sample,) = samples
         count, names = sample["nodes"] // self.node_types, [f"n{number:03}" for number in range(self.node_types)]
-        kinds = [(names[r // 2 % len(names)], f"r{r}", names[r % len(names)]) for r in range(RELATIONS)]
-        indices = [
-            sample["edge_index"][:, sample["edge_type"] == r][:, : self.most_edges] % count for r in range(RELATIONS)
-        ]
+        kinds = [(names[r // 2 % len(names)], f"r{r}", names[r % len(names)]) for r in range(self.edge_types)]
+        ends, types = sample["edge_index"] % count, sample["edge_type"] % self.edge_types
+        indices = [ends[:, types == r][:, : self.most_edges].contiguous() for r in range(self.edge_types)]
         if self.kind == "HGTConv":
             module = pyg.HGTConv(self.width, self.width, (names, kinds), HEADS)
         else:
             options = {"add_self_loops": False} if self.kind == "GATConv" else {}
-            module = pyg.to_hetero(
-                _OneLayer(getattr(pyg, self.kind)(self.width, self.width, **options)), (names, kinds)
-            )
+            conv = getattr(pyg, self.kind)(self.width, self.width, **options)
+            module = pyg.to_hetero(_OneLayer(conv), (names, kinds))
         module = self.ready(module, contender)
 
         def step(*indices: Tensor) -> list[Tensor]:
@@ -144,10 +142,10 @@ RELATIONAL = [
     Case("relations", "relations-rgcn-bases", FB15K, Relational(num_bases=30), _RGCN),
     Case("relations", "relations-rgcn-blocks", FB15K, Relational(num_blocks=4), _RGCN),
     Case("relations", "relations-fast-rgcn", FB15K, Relational(kind="FastRGCNConv"), _RGCN),
-    Case("relations", "relations-hgt", FB15K, Heterogeneous(), (_LEVEL,)),
+    Case("relations", "relations-hgt", FB15K, Heterogeneous("HGTConv", 10, 20), (_LEVEL,)),
     *(
         Case("relations", f"relations-hetero-{kind[:-4].lower()}", FB15K, work, (_LEVEL,))
         for kind in ("SAGEConv", "GATConv", "TransformerConv")
-        for work in [Heterogeneous(kind=kind, node_types=100, most_edges=100, fresh=True)]
+        for work in [Heterogeneous(kind, 100, RELATIONS, most_edges=100, fresh=True)]
     ),
 ]
