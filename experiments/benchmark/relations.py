@@ -97,9 +97,9 @@ class _OneLayer(nn.Module):
 class Heterogeneous(Typed):
     """An `edge_index` for each edge type. The graph's nodes and relations are folded onto the numbers given."""
 
-    kind: str
-    node_types: int
-    edge_types: int
+    kind: str = "HGTConv"
+    node_types: int = 10
+    edge_types: int = 20
     most_edges: int | None = None  # of a type
 
     @property
@@ -142,7 +142,7 @@ RELATIONAL = [
     Case("relations", "relations-rgcn-bases", FB15K, Relational(num_bases=30), _RGCN),
     Case("relations", "relations-rgcn-blocks", FB15K, Relational(num_blocks=4), _RGCN),
     Case("relations", "relations-fast-rgcn", FB15K, Relational(kind="FastRGCNConv"), _RGCN),
-    Case("relations", "relations-hgt", FB15K, Heterogeneous("HGTConv", 10, 20), (_LEVEL,)),
+    Case("relations", "relations-hgt", FB15K, Heterogeneous(), (_LEVEL,)),
     *(
         Case("relations", f"relations-hetero-{kind[:-4].lower()}", FB15K, work, (_LEVEL,))
         for kind in ("SAGEConv", "GATConv", "TransformerConv")
