@@ -42,6 +42,10 @@ ONLY_PARSED = {
     "experiments.benchmark": "takes most of an hour and the peers; tests/experiments runs it on small inputs",
     "experiments.record": "needs the results of a benchmark run; tests/experiments runs it on made-up ones",
     "experiments.bandwidth": "streams gigabytes; tests/experiments runs it on small inputs",
+    "experiments.large_egnn": "takes minutes and 7 GB; tests/fusion runs it on a small graph",
+    "experiments.papers100m": "writes 20 GB; tests/experiments runs it on a small graph",
+    "experiments.formula1": "needs the real tables; tests/experiments runs it on generated ones",
+    "experiments.movielens": "needs the real tables; tests/experiments runs it on generated ones",
 }
 SMALLER = {"--seeds": "2", "--num-nodes": "300", "--num-edges": "3000", "--scale": "0.0002", "--device": "cpu"}
 # It trains in other processes, which `scratch` does not reach.

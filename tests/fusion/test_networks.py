@@ -1,6 +1,7 @@
 """A network on each edge gives stock's numbers from blocks, and builds no tensor of edges × width."""
 
 import copy
+import re
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.utils import scatter
 
 import pyg_ext
+from experiments import large_egnn
 from experiments.benchmark import families
 from pyg_ext.fusion import routing
 from pyg_ext.fusion.plan import evaluation, launches, sweeps
@@ -203,6 +205,13 @@ def test_forces_by_a_tensor_that_is_no_leaf():
         forces = torch.autograd.grad(layer(hidden, edge_index).sum(), [hidden, layer.nn[2].bias], create_graph=True)
         found.append(with_gradients(forces, [x, *layer.parameters()]))
     assert_agree(*found, 1e-9)
+
+
+@pytest.mark.slow
+def test_the_large_egnn_learns(capsys):
+    large_egnn.main(["--nodes", "500", "--edges", "20000", "--width", "32", "--layers", "2"])
+    first, second = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert second < first
 
 
 def test_a_gpu_takes_blocks_only_for_memory():
