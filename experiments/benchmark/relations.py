@@ -146,6 +146,6 @@ RELATIONAL = [
     *(
         Case("relations", f"relations-hetero-{kind[:-4].lower()}", FB15K, work, (_LEVEL,))
         for kind in ("SAGEConv", "GATConv", "TransformerConv")
-        for work in [Heterogeneous(kind, 100, RELATIONS, most_edges=100, fresh=True)]
+        for work in [Heterogeneous(kind=kind, node_types=100, edge_types=RELATIONS, most_edges=100, fresh=True)]
     ),
 ]
