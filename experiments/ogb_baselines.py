@@ -7,6 +7,7 @@ trained again. The table at the end covers every file there, so with no data set
 """
 
 import argparse
+import json
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, replace
 from itertools import product
@@ -51,7 +52,8 @@ def main() -> None:
     for name, model in product(dict.fromkeys(args.datasets), dict.fromkeys(args.models)):
         recipe, path = recipe_for(name, model), args.out / f"{name}-{model}.json"
         recipe = recipe if args.epochs is None else replace(recipe, epochs=args.epochs)
-        settings = {"dataset": name, "recipe": asdict(recipe), "environment": here}
+        fields = json.loads(json.dumps(asdict(recipe)))  # A saved fan-out is a list.
+        settings = {"dataset": name, "recipe": fields, "environment": here}
         row = read_json(path) if path.exists() else {**settings, "seeds": []}
         if any(row.get(key) != value for key, value in settings.items()):
             raise ValueError(f"{path} comes from another recipe or environment: move it, or choose another --out")

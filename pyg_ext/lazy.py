@@ -1,7 +1,9 @@
 """Exports that load on first use, so that the command's help and refusals do not wait for torch."""
 
 import importlib
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 
@@ -15,3 +17,9 @@ def on_first_use(package: str, **homes: str | None) -> Callable[[str], Any]:
         return getattr(module, name) if homes[name] else module
 
     return load
+
+
+def moved(old_module: str, package: str, **homes: str) -> None:
+    """Lets a pickle find these names under the module that held them when it was written."""
+    sys.modules[old_module] = ModuleType(old_module)
+    vars(sys.modules[old_module])["__getattr__"] = on_first_use(package, **homes)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from pyg_ext.datasets.catalog import NAMES, canonical_name, load, open_source
 from pyg_ext.datasets.files import DatasetError
-from pyg_ext.lazy import on_first_use
+from pyg_ext.lazy import moved, on_first_use
 
 if TYPE_CHECKING:
     from pyg_ext.datasets.mapped import MappedGraph, map_graph
@@ -34,3 +34,7 @@ __getattr__ = on_first_use(
     synthetic_graph="synthetic",
     synthetic_source="synthetic",
 )
+
+# A set that version 0.1.0 loaded and pickled names these.
+moved(f"{__name__}.ogb_scores", f"{__name__}.ogb", OgbEvaluator="scores")
+moved(f"{__name__}.ogb_sets", f"{__name__}.ogb", OgbSet="sets")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pyg_ext.lazy import on_first_use
+from pyg_ext.lazy import moved, on_first_use
 from pyg_ext.training.recipes.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -23,3 +23,6 @@ __getattr__ = on_first_use(
     run_experiment="experiment",
     recipe_for="recipes.catalog",
 )
+
+# A trained model that version 0.1.0 pickled whole may name this.
+moved(f"{__name__}.few_labels", f"{__name__}.tasks", Smoothed="few_labels")

@@ -8,6 +8,7 @@ a new run would take in another way. Each `-stopped` run was interrupted in epoc
 
 import csv
 import json
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,6 +76,21 @@ def test_it_resumes_and_ends_as_it_would_have(name):
     for column in ("valid", "test", "valid_loss"):
         assert_close(found[column], expected[column], tolerance)
     assert json.loads(result.stdout) == json.loads(Path(name, "summary.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "training.recipes.Recipe",
+        "training.few_labels.Smoothed",
+        "datasets.ogb.Molecules",
+        "datasets.ogb_scores.OgbEvaluator",
+        "datasets.ogb_sets.OgbSet",
+    ],
+)
+def test_what_a_pickled_model_or_set_names_is_still_found(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"cpyg_ext.{module}\n{name}\n.".encode()).__name__ == name
 
 
 def test_it_resumes_from_python():

@@ -1,6 +1,7 @@
 """Node classification on a typed graph, with weights for each relation (Schlichtkrull et al. 2018)."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -105,7 +106,7 @@ class RelationalNetwork(nn.Module):
         return {kind: activate(rows, None, self.activation, self.dropout, self.training) for kind, rows in out.items()}
 
     def layer_shapes(self) -> list[LayerShape]:
-        return [LayerShape(*self.widths[depth : depth + 2]) for depth in range(len(self.convs))]
+        return [LayerShape(*pair) for pair in pairwise(self.widths)]
 
 
 class _Layer(nn.Module):

@@ -42,7 +42,9 @@ class Block(NamedTuple):
     relations: ByType[EdgeType] | None = None
 
     def to(self, device: torch.device) -> "Block":
-        return self._make(each.to(device) if isinstance(each, Tensor | ByType) else each for each in self)
+        tensors = {name: each for name, each in self._asdict().items() if isinstance(each, Tensor | ByType)}
+        moved: dict[str, Any] = {name: each.to(device) for name, each in tensors.items()}
+        return self._replace(**moved)
 
 
 class _Weights(NamedTuple):
