@@ -18,8 +18,12 @@ from pyg_ext.ops.dense.dropout import dropout
 from pyg_ext.ops.dense.linear import is_large_product, linear
 from pyg_ext.ops.graph.aggregation import sum_messages
 from pyg_ext.ops.graph.sparse import entries
+from pyg_ext.ops.segment.matmul import segment_matmul
 
 _MIN_SPARSE_VALUES = 1 << 17  # entries × width
+_MIN_GROUPED_VALUES = 1 << 18
+_MIN_GROUP_ROWS = 256
+_MAX_GROUP_WIDTH = 16
 
 
 def suits(x: object) -> bool:
@@ -34,6 +38,10 @@ def suits(x: object) -> bool:
     )
 
 
+def _is_stack(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dim() == 3 and suits(x)
+
+
 @precedes(functional.dropout, torch.dropout)
 def _dropout(
     tape: Tape, function: Function, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -46,7 +54,7 @@ def _dropout(
 @precedes("matmul", "__matmul__")
 def _stacked_product(tape: Tape, function: Function, input: Tensor, other: Tensor) -> Tensor | None:
     """One matrix times several is one wide product, which reads it once."""
-    if not (suits(other) and other.dim() == 3 and suits(input) and input.dim() > 1):
+    if not (_is_stack(other) and suits(input) and input.dim() > 1):
         return None
     (count, depth, width), rows = other.shape, input.size(-2)
     fits = input.shape in ((rows, depth), (1, rows, depth)) and input.dtype == other.dtype
@@ -54,6 +62,20 @@ def _stacked_product(tape: Tape, function: Function, input: Tensor, other: Tenso
         return None
     joined = linear(input.reshape(rows, depth), other.mT.reshape(count * width, depth))
     return joined.view(rows, count, width).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+
+
+@precedes("matmul", "__matmul__", "bmm")
+def _grouped_product(tape: Tape, function: Function, input: Tensor, other: Tensor) -> Tensor | None:
+    """Many rows times a tiny matrix for each group, which BLAS is slow at."""
+    if not (_is_stack(other) and suits(input) and input.dim() == 3 and input.dtype == other.dtype):
+        return None
+    (groups, rows, depth), width = input.shape, other.size(2)
+    if other.shape[:2] != (groups, depth) or not width or max(depth, width) > _MAX_GROUP_WIDTH:
+        return None
+    if rows < _MIN_GROUP_ROWS or input.numel() < _MIN_GROUPED_VALUES or not input.is_contiguous():
+        return None
+    offsets = torch.arange(0, groups * rows + 1, rows, device="cpu")
+    return internals.untracked_view(segment_matmul(input.flatten(0, 1), offsets, other), (groups, rows, width))
 
 
 @precedes("matmul", "__matmul__", "mm", torch.spmm, torch.sparse.mm)

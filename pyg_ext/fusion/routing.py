@@ -202,6 +202,11 @@ def _repays_deferring(device: torch.device, num_edges: int, width: int) -> bool:
     return num_edges >= MIN_EDGES and num_edges * (width if width >= WIDE else min(2 * width, WIDE)) >= MIN_VALUES
 
 
+def may_defer(num_values: int) -> bool:
+    """False if `defers` is for any edges and width that make so many values."""
+    return 2 * num_values >= min(MIN_VALUES, GPU_MIN_VALUES) or _choice.route == "fused"
+
+
 def defers(data: Tensor, num_edges: int, width: int) -> bool:
     """Whether a gather or a scatter of this size starts an expression."""
     if not (_repays_deferring(data.device, num_edges, width) or _choice.route == "fused") or not is_fused(data):

@@ -4,7 +4,6 @@ Torch writes each result to new memory, and faulting that in takes several times
 work on its nodes joins its expressions, and the indices that PyG rebuilds at each call get memory of the back end's.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext.fusion.capture import elementwise, indexing, linear, shapes  # noqa: F401 (their rules come first)
-from pyg_ext.fusion.capture.lazy import Function, Lazy, lazy_tensors
+from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
 from pyg_ext.fusion.capture.rules import RULES, STARTERS, Rule, functions_named, is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.routing import is_gpu, load_kernels
@@ -27,26 +26,34 @@ def _is_large(x: object) -> bool:
     return isinstance(x, Tensor) and is_ordinary(x) and x.nbytes >= _MIN_BYTES and x.is_cpu and not is_gpu(x.device)
 
 
+class _Chain:
+    """Rules for ordinary arguments. Where all return None, the function's own rule has its turn."""
+
+    def __init__(self, function: object) -> None:
+        self.firsts: list[Function] = []
+        self.other, self.starts = RULES.get(function), function in STARTERS
+
+    def __call__(self, tape: Tape, function: Function, *args: object, **kwargs: object) -> object:
+        has_lazy = Lazy in map(type, tensors_in((*args, *kwargs.values())))
+        for first in () if has_lazy or "out" in kwargs or kwargs.get("inplace") else self.firsts:
+            try:
+                if (result := first(tape, function, *args, **kwargs)) is not None:
+                    return result
+            except TypeError:  # for arguments that only another has
+                pass
+        if self.other is None or not (has_lazy or self.starts):
+            raise Unfused
+        return self.other(tape, function, *args, **kwargs)
+
+
 def precedes(*names: object) -> Callable[[Rule], Rule]:
-    """Registers a rule for ordinary arguments. Where it returns None, the function's own rule has its turn."""
+    """Registers a rule for ordinary arguments."""
 
     def add(first: Rule) -> Rule:
-        def rule(
-            other: Function | None, starts: bool, tape: Tape, function: Function, *args: object, **kwargs: object
-        ) -> object:
-            has_lazy = next(lazy_tensors((args, kwargs)), None) is not None
-            if not (has_lazy or "out" in kwargs or kwargs.get("inplace")):
-                try:
-                    if (result := first(tape, function, *args, **kwargs)) is not None:
-                        return result
-                except TypeError:  # for arguments that only the other has
-                    pass
-            if other is None or not (has_lazy or starts):
-                raise Unfused
-            return other(tape, function, *args, **kwargs)
-
         for function in functions_named(*names):
-            register(function, starts=True)(functools.partial(rule, RULES.get(function), function in STARTERS))
+            known = RULES.get(function)
+            chain = known if isinstance(known, _Chain) else register(function, starts=True)(_Chain(function))
+            chain.firsts.append(first)
         return first
 
     return add

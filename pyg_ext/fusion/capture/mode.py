@@ -18,7 +18,7 @@ from pyg_ext.fusion.capture.lazy import METADATA, Bypassed, Function, Lazy, lazy
 from pyg_ext.fusion.capture.rules import RULES, STARTERS
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.expression.rewrites import WIDE
-from pyg_ext.fusion.routing import defers, is_gpu, may_capture
+from pyg_ext.fusion.routing import defers, is_gpu, may_capture, may_defer
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 Result = TypeVar("Result")
@@ -86,7 +86,7 @@ class _Mode(TorchFunctionMode):
         tape.watch.before(func, args, kwargs)
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in _GATHERS or name in _SCATTERS:
+        if name in _SCATTERS or (name in _GATHERS and isinstance(result, Tensor) and may_defer(result.numel())):
             self._report_missed(func, tensors_in((args, kwargs)), result if name in _GATHERS else None)
         return result
 
@@ -97,7 +97,7 @@ class _Mode(TorchFunctionMode):
         """For a gather or scatter that has run as stock, if it was worth fusing."""
         floats = [x for x in tensors if x.is_floating_point()]
         edges = gathered if isinstance(gathered, Tensor) else floats[-1] if floats else None
-        if edges is None or not floats or edges.dim() < 2:
+        if edges is None or not floats or edges.dim() < 2 or not may_defer(edges.numel()):
             return
         ids = [x for x in tensors if x.dtype in (torch.int64, torch.int32) and x.dim() and x.layout == torch.strided]
         count = max(ids[0].shape) if ids else 0
