@@ -137,6 +137,8 @@ def _captured(base: type[Module], name: str, swaps: list[Swap]) -> Method:
         return capture(linear, functools.partial(_logged, self, method, args, kwargs))
 
     call.__code__ = call.__code__.replace()  # torch.compile allows few variants of one code object
+    # Lightning picks a step's arguments by `getfullargspec`, which does not look through wrappers.
+    call.__signature__ = inspect.signature(getattr(base, name))  # type: ignore[attr-defined]
     return functools.wraps(getattr(base, name))(call)
 
 
