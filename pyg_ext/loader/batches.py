@@ -40,6 +40,11 @@ class _Edges(NamedTuple):
 def make_batch(data: Source, sample: Output, sampler: NeighborSampler, kind: type | None = None) -> Data | HeteroData:
     """What node and link batches share. `kind` is the class of a batch from stores."""
     nodes, edges = _by_type(sample)
+    if isinstance(data, HeteroData):  # A type that the sampler does not know is empty.
+        for name in data.node_types:
+            nodes[name] = nodes.get(name) or _Nodes(_no_ids(), None, None)
+        for name in data.edge_types:
+            edges[name] = edges.get(name) or _Edges(_no_ids(), _no_ids(), _no_ids(), None)
     if isinstance(data, tuple | list):
         data, batch = None, _fetch(data[0], nodes, edges, sampler, kind)
     else:
@@ -53,11 +58,17 @@ def make_batch(data: Source, sample: Output, sampler: NeighborSampler, kind: typ
         whole, part = _stores(data, batch, key)
         source, target = ends(key)
         shape = nodes[target].ids.numel(), nodes[source].ids.numel()
-        pairs[key] = whole, part, _cut_edges(data, whole, part, drawn, sampler.edge_counts.get(key), shape)
+        if (count := sampler.edge_counts.get(key)) is None and whole is not None:
+            count = whole.num_edges
+        pairs[key] = whole, part, _cut_edges(data, whole, part, drawn, count, shape)
     for node_key, found in nodes.items():
         whole, part, taken = pairs.get(node_key) or (*_stores(data, batch, node_key), ())
         _cut_nodes(data, whole, part, found, taken)
     return batch
+
+
+def _no_ids() -> Tensor:
+    return torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 def _by_type(sample: Output) -> tuple[dict[NodeKey, _Nodes], dict[Any, _Edges]]:

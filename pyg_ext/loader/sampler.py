@@ -1,8 +1,10 @@
 """PyG's sampler, on our kernels."""
 
+import math
 import operator
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -126,9 +128,19 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
             if inputs.time is None:
                 raise ValueError("Negatives must exist by their link's time, but 'edge_label_time' is not set")
             neg_sampling = TimelyNegatives(neg_sampling, as_times(inputs.time, "edge_label_time"), timelines)
-        out = edge_sample(inputs, self._sample, self.num_nodes, self.disjoint, None, neg_sampling)
+        sample: Callable[..., Output] = self._sample
+        if neg_sampling is not None and self.disjoint and neg_sampling.amount % 1:
+            sample = partial(self._sample_pairs, len(inputs.row) + math.ceil(len(inputs.row) * neg_sampling.amount))
+        out = edge_sample(inputs, sample, self.num_nodes, self.disjoint, None, neg_sampling)
         if self.subgraph_type == SubgraphType.bidirectional:
             return out.to_bidirectional(keep_orig_edges=self.keep_orig_edges)
+        return out
+
+    def _sample_pairs(self, pairs: int, *seeds: Any) -> Output:
+        """PyG takes `batch` modulo the links. Unless those divide the `pairs`, that gives a target another link."""
+        out = self._sample(*seeds)
+        for batch in out.batch.values() if isinstance(out.batch, dict) else [out.batch]:
+            batch.remainder_(pairs)
         return out
 
     def _sample(
@@ -161,7 +173,8 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
     def _seeds(self, key: NodeKey, ids: Tensor, time: Tensor | None) -> _Seeds:
         """As the kernels take them. Those check the range."""
         check_type(key, self.topology.num_nodes, "seed", "node")
-        check_nodes(ids, None, "seed")
+        if ids.numel():  # PyG's bidirectional sampler passes an empty frontier as floats.
+            check_nodes(ids, None, "seed")
         if ids.dtype != torch.int64 or not ids.is_cpu or not ids.is_contiguous():
             ids = ids.to(_CPU, torch.int64).contiguous()
         if self.time_attr is None:

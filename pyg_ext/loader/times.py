@@ -14,15 +14,14 @@ def as_times(value: Array, name: str) -> Tensor:
     """As contiguous int64 on the CPU, which may be the memory that was given."""
     if not isinstance(value, Tensor | np.ndarray):
         raise TypeError(f"'{name}' must be a tensor of integer times, but is a {type(value).__name__}")
-    is_array = isinstance(value, np.ndarray)
-    if value.dtype.kind not in "iu" if is_array else value.is_floating_point() or value.dtype == torch.bool:  # type: ignore[union-attr]
+    if not str(value.dtype).removeprefix("torch.").startswith(("int", "uint")):
         raise ValueError(
             f"'{name}' must hold integer times, but is {value.dtype}; count them in a unit that keeps them apart, "
             "such as seconds or milliseconds, and fill any gaps"
         )
     if value.ndim != 1 and value.shape[1:] != (1,):
         raise ValueError(f"'{name}' must have one dimension, but has shape {list(value.shape)}")
-    time = as_tensor(np.ascontiguousarray(value) if is_array else value)
+    time = as_tensor(np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value)
     return time.to("cpu", torch.int64).flatten().contiguous()
 
 
@@ -52,8 +51,8 @@ class TimelyNegatives(NegativeSampling):
         point = torch.rand(num_samples, dtype=torch.float64, device="cpu")
         if weight is None:
             total, place = count, (point * count).long()
-        elif weight.numel() != len(timeline.node):
-            raise ValueError(f"'{endpoint}_weight' must have {len(timeline.node)} weights, but has {weight.numel()}")
+        elif weight.numel() != len(timeline.node) or not ((weight >= 0) & weight.isfinite()).all():
+            raise ValueError(f"'{endpoint}_weight' must have {len(timeline.node)} finite weights of at least 0")
         else:
             before = torch.nn.functional.pad(weight.cpu().flatten()[timeline.node].double().cumsum(0), (1, 0))
             total = before[count]

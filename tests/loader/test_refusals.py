@@ -150,6 +150,11 @@ def test_the_sampler_checks_seeds_that_no_loader_has_seen():
         NeighborSampler(small(), [2]).sample_from_nodes(NodeSamplerInput(None, torch.tensor([3])))
 
 
+def test_no_seeds_may_be_of_any_dtype():
+    out = NeighborSampler(small(), [2]).sample_from_nodes(NodeSamplerInput(None, torch.tensor([])))
+    assert (out.num_sampled_nodes, out.node.dtype) == ([0, 0], torch.int64)
+
+
 def test_features_that_have_shrunk_are_not_read_past_their_end():
     loader = NeighborLoader(attributed(), [0])
     loader([39])

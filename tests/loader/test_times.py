@@ -58,7 +58,7 @@ def test_no_hop_of_a_node_sees_the_future(random, times, options):
     st.integers(0, 2**32).map(Random),
     st.sampled_from(["nodes", "edges"]),
     OPTIONS,
-    st.sampled_from([None, ("binary", 1), ("binary", 3), ("triplet", 2)]),
+    st.sampled_from([None, ("binary", 1), ("binary", 0.3), ("binary", 2.5), ("triplet", 2)]),
 )
 def test_no_hop_of_a_link_or_its_negatives_sees_the_future(random, times, options, negatives):
     data = typed_graph(random, times)

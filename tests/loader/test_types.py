@@ -117,6 +117,23 @@ def test_links_may_be_of_a_type_that_the_graph_lacks():
     assert batch["user"].n_id[batch["user", "knows", "user"].edge_label_index].tolist() == [[3], [4]]
 
 
+def test_a_type_that_the_sampler_does_not_know_is_empty():
+    loader = NeighborLoader(data := ratings(), [2], "user")
+    data["tag"].x = torch.randn(5, 2)
+    data["tag", "on", "film"].update({"edge_index": torch.randint(5, (2, 9)), "edge_attr": torch.randn(9)})
+    assert_typed_part_of(batch := loader([1]), data)
+    assert (batch["tag"].num_nodes, batch["tag", "on", "film"].num_edges) == (0, 0)
+
+
+@pytest.mark.parametrize("fanout", [-1, 0, 2])
+def test_a_foreign_key_gives_each_row_its_one_edge(fanout):
+    data, owners = HeteroData(row={"num_nodes": 9}, owner={"num_nodes": 4}), torch.randint(4, (9,))
+    data["owner", "row"].edge_index = torch.stack([owners, torch.randperm(9)])
+    options = {"num_neighbors": {data.edge_types[0]: [fanout]}, "input_nodes": ("row", torch.tensor([8, 0, 3]))}
+    (batch,) = NeighborLoader(data, batch_size=3, **options)
+    assert described(batch) == expected_batch(data, disjoint=False, **options)
+
+
 def test_backward_sampling_follows_outgoing_edges():
     data = ratings()
     sampler = NeighborSampler(data, {RATES: [-1], RATED: [0]}, sample_direction="backward")
