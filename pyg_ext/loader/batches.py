@@ -46,7 +46,7 @@ def make_batch(data: Source, sample: Output, sampler: NeighborSampler, kind: typ
         for name in data.edge_types:
             edges[name] = edges.get(name) or _Edges(_no_ids(), _no_ids(), _no_ids(), None)
     if isinstance(data, tuple | list):
-        data, batch = None, _fetch(data[0], nodes, edges, sampler, kind)
+        batch, data = _fetch(data[0], nodes, edges, sampler, kind), None
     else:
         batch = copy.copy(data)
     if isinstance(data, Batch) and None in nodes:  # A sample is one graph, and a Batch's `batch_size` counts graphs.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from pyg_ext.loader.sampler import FanOuts, NeighborSampler, Output
 from pyg_ext.loader.seeds import InputLinks, InputNodes, seed_links, seed_nodes
 from pyg_ext.loader.topology import EdgeKey, NodeKey, ReadyCsr, Source, ends
 
-Sampled = Data | HeteroData
+Sampled: TypeAlias = Data | HeteroData
 
 
 class _Loading(torch.utils.data.DataLoader):

@@ -5,7 +5,7 @@ import operator
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 import torch_geometric.sampler
@@ -24,8 +24,8 @@ from pyg_ext.loader.topology import EdgeKey, NodeKey, ReadyCsr, Source, check_ty
 if TYPE_CHECKING:
     from pyg_ext.kernels.cpu.sampling import Sample, Workspace
 
-FanOuts = Sequence[int] | Mapping[tuple[str, ...], Sequence[int]] | NumNeighbors
-Output = SamplerOutput | HeteroSamplerOutput
+FanOuts: TypeAlias = Sequence[int] | Mapping[tuple[str, ...], Sequence[int]] | NumNeighbors
+Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 _Seeds = tuple[int, Tensor, Tensor | None]
 _CPU = torch.device("cpu")
 _LARGEST = 2**63 - 1
@@ -95,7 +95,7 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
     def __copy__(self) -> "NeighborSampler":
         """Copies share the graph and the workspaces."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
     def _as_pyg(self, values: Mapping[Any, Any]) -> Any:
@@ -158,7 +158,8 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
         counted = self.subgraph_type != SubgraphType.induced
         if not isinstance(seed, dict):
             counts = (sample.node_counts[0], sample.edge_counts[0]) if counted else (None, None)
-            return SamplerOutput(sample.node[0], *rows[0], sample.edge[0], (sample.batch or [None])[0], *counts)
+            batch = sample.batch[0] if sample.batch else None
+            return SamplerOutput(sample.node[0], *rows[0], sample.edge[0], batch, *counts)
         nodes, edges = self.node_types, self.edge_types
         return HeteroSamplerOutput(
             node=dict(zip(nodes, sample.node, strict=True)),

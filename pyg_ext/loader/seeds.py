@@ -51,7 +51,7 @@ def seed_links(
     if isinstance(given, tuple | list) and given and isinstance(given[0], str):
         key, links = tuple(given), None
     elif isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], tuple | list | None):
-        key, links = given[0] and tuple(given[0]), given[1]
+        key, links = tuple(given[0]) if given[0] else None, given[1]
     if (key is None) == sampler.is_hetero:
         check_type(key, sampler.topology.graphs, "edge_label_index", "edge")
     key = key and _three_parts(key, sampler.edge_types)

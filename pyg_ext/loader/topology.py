@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from pyg_ext.loader.times import as_times
 
 NodeKey = str | None
 EdgeKey = tuple[str, str, str] | None
-Source = Data | HeteroData | tuple[FeatureStore, GraphStore]
+Source: TypeAlias = Data | HeteroData | tuple[FeatureStore, GraphStore]
 ReadyCsr = Sequence[Array] | Mapping[tuple[str, str, str], Sequence[Array]]
 
 
@@ -62,7 +62,7 @@ def read(
     elif weight_attr is not None:
         raise NotImplementedError("As in PyG, 'weight_attr' can't be read from a (FeatureStore, GraphStore) pair")
     else:
-        topology = _from_stores(*data, backward)
+        topology = _from_stores(data[0], data[1], backward)
     for key, (ptr, neighbor, _) in topology.graphs.items() if csr is None else ():
         if len(ptr) == len(neighbor) + 1 and (as_tensor(ptr).diff() == 1).all():
             topology.one_each.add(key)
@@ -122,7 +122,7 @@ def _from_stores(features: FeatureStore, store: GraphStore, backward: bool) -> T
         num_nodes: dict[NodeKey, int] = {None: _count_untyped(features, store)}
     else:
         names = [attr.group_name for attr in features.get_all_tensor_attrs() if isinstance(attr.group_name, str)]
-        names += [end for key in keys for end in ends(key)]
+        names += [end for key in keys for end in key[::2]]
         num_nodes = {name: int(remote_backend_utils.num_nodes(features, store, name)) for name in dict.fromkeys(names)}
     for name, count in num_nodes.items():
         check_node_count(count, f"nodes{of_type(name)}")
@@ -199,11 +199,11 @@ def _add_times(topology: Topology, name: str, found: dict[Any, Any]) -> None:
             raise ValueError(f"'{name}' must have a time for each of {count} nodes{of_type(key)}, but has {len(time)}")
     topology.node_times = {key: time.clone() for key, time in times.items()} if on_nodes else {}
     for key, graph in topology.graphs.items():
-        if (time := times.get(ends(key)[0] if on_nodes else key)) is not None:
+        if (owner := ends(key)[0] if on_nodes else key) in times:
             with _naming(key):
                 if on_nodes:
-                    check_ids(neighbor := as_tensor(graph.neighbor), len(time), "neighbor", "nodes")
-                time = taken(time, neighbor) if on_nodes else _by_entry(graph, time, name)
+                    check_ids(neighbor := as_tensor(graph.neighbor), len(times[owner]), "neighbor", "nodes")
+                time = taken(times[owner], neighbor) if on_nodes else _by_entry(graph, times[owner], name)
                 topology.graphs[key], topology.times[key] = sorted_by_time(graph, time)
 
 

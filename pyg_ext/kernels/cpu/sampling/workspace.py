@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from ctypes import addressof, sizeof
+from ctypes import Array, addressof, sizeof
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -74,7 +74,8 @@ class Workspace:
         self._addresses: list[int] = []
         self._walk = state.Walk(len(num_nodes), self._first_keys[-1], len(relations))
         self._argument = reference(self._walk)
-        self._edges_per_piece = 64
+        self._edges_per_piece = 64  # in the batch before, which decides how many threads to use
+        self._order: Array[state.Place]
         self._make_parts(1)
 
     def sample(
