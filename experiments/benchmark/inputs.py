@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -88,7 +89,14 @@ class Dataset:
         return Dataset(f"a stand-in for {self.title}", stand_in)
 
 
-Source = Generated | Sequences | Dataset
+class Source(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    def samples(self, root: Path) -> list[Sample]: ...
+
+    def tiny(self) -> "Source":
+        """A small generated one that the same work can run on."""
 
 
 def stand_in(root: Path) -> list[Sample]:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import cycle
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,10 +58,62 @@ class Sampling(Work):
         return Job(from_scratch if self.with_setup else step, next_seeds, outputs)
 
 
+@dataclass(frozen=True)
+class TypedSampling(Sampling):
+    """Every relation also runs backwards. Only the seeds' type has features, and batches also hold the times."""
+
+    strategy: str | None = None
+
+    @property
+    def title(self) -> str:
+        return super().title + f", {self.strategy} in time" * bool(self.strategy)
+
+    def tensors(self, sample: Sample) -> Sample:
+        kind = sample["seeds"][0]
+        return sample | {"x": self.noise("x", sample["nodes"][kind], self.features) if self.features else None}
+
+    def loader(self, contender: str, sample: Sample) -> Any:
+        from torch_geometric.data import HeteroData
+
+        data, (kind, seeds, time) = HeteroData(), sample["seeds"]
+        for name, count in sample["nodes"].items():
+            data[name].num_nodes, data[name].time = count, sample["times"].get(name)
+        for (source, name, target), ends in sample["edges"].items():
+            for key, edge_index in ((source, name, target), ends), ((target, f"rev_{name}", source), ends.flip(0)):
+                data[key].edge_index, data[key].time = edge_index, sample["times"].get((source, name, target))
+        data[kind].x = sample["x"]
+        options = {"time_attr": "time", "temporal_strategy": self.strategy} if self.strategy else {}
+        library = library_of(contender)
+        if self.links:
+            return library.LinkNeighborLoader(data, list(self.fanouts), (kind, seeds), None, time, **options)
+        return library.NeighborLoader(data, list(self.fanouts), (kind, seeds), time, **options)
+
+    def job(self, contender: str, samples: list[Sample]) -> Job:
+        loader = self.loader(contender, *samples)
+        places = torch.arange(len(loader.dataset))
+        batches = cycle(places.split(self.seeds)[: max(len(places) // self.seeds, 1)])
+
+        def outputs() -> list[Tensor]:
+            """What no draw decides: the sizes of the first hop, and the ids of a full neighbourhood."""
+            sizes = [store.num_sampled_edges[0] for store in loader(places[: self.seeds]).edge_stores]
+            sampler = loader.link_sampler if self.links else loader.node_sampler
+            sampler.num_neighbors = [-1] * len(self.fanouts)
+            full = loader(places[:8])
+            sampler.num_neighbors = list(self.fanouts)
+            ids = [*(store.n_id for store in full.node_stores), *(store.e_id for store in full.edge_stores)]
+            return [torch.tensor(sizes), *(each.sort().values for each in ids)]
+
+        return Job(loader, lambda: (next(batches),), outputs)
+
+
+def library_of(contender: str) -> ModuleType:
+    return import_module("pyg_ext.loader" if contender == "ours" else "torch_geometric.loader")
+
+
 def by_loader(work: Sampling, contender: str, sample: Sample, fanouts: tuple[int, ...]) -> Callable[[Tensor], Batch]:
     from torch_geometric.data import Data
 
-    library = import_module("pyg_ext.loader" if contender == "ours" else "torch_geometric.loader")
+    library = library_of(contender)
     data = Data(x=sample["x"], edge_index=sample["edge_index"], num_nodes=sample["nodes"])
     loader = (library.LinkNeighborLoader if work.links else library.NeighborLoader)(data, list(fanouts))
 

@@ -14,6 +14,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.utils import to_dense_adj
 
+from experiments.benchmark.typed import TYPED_SAMPLING
 from pyg_ext.kernels.cpu.sampling import workspace
 from pyg_ext.loader import LinkNeighborLoader, NeighborLoader, NeighborSampler
 from tests.loader.graphs import RATED, RATES, assert_typed_part_of, ratings
@@ -190,3 +191,11 @@ def test_the_graph_may_move_to_shared_memory():
     litter = [torch.full_like(array.share_memory_(), -1) for array in arrays]  # These take the memory that was freed.
     assert described(loader([3])) == expected
     assert len(litter) == 6
+
+
+@pytest.mark.parametrize("case", TYPED_SAMPLING, ids=lambda case: case.name)
+def test_the_benchmarks_cases_run_on_their_stand_ins(case):
+    job = case.work.job("ours", [case.work.tensors(sample) for sample in case.source.tiny().samples(None)])
+    first_hop = [store.num_sampled_edges[0] for store in job.step(*job.arguments()).edge_stores]
+    assert job.outputs()[0].tolist() == first_hop
+    assert sum(first_hop) > 0
