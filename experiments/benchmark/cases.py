@@ -16,6 +16,7 @@ from .segments import Softmax
 from .sequences import Attention
 from .steps import Step
 from .survey import SURVEY
+from .typed import TYPED_SAMPLING
 
 GROUPS = {
     "layers": "One layer",
@@ -246,4 +247,8 @@ CUDA = [
 ]
 
 TARGETED = [*LAYERS, *NEIGHBOURS, *OPTIONS, *BATCHES, *SWEEP, *STARTUP, *TRAINING, *STEPS, *SEGMENTS, *SAMPLING]
+<<<<<<< ours
 CASES = [*TARGETED, *SCATTERS, *COLLATIONS, *FAMILIES, *RELATIONAL, *SURVEY, *CUDA]
+=======
+CASES = [*TARGETED, *TYPED_SAMPLING, *SCATTERS, *COLLATIONS, *FAMILIES, *SURVEY, *CUDA]
+>>>>>>> theirs
