@@ -22,7 +22,7 @@ def check_integers(index: Tensor, name: str) -> None:
 def check_edge_index(edge_index: Tensor) -> None:
     """Checks what is known without reading the indices."""
     check_integers(edge_index, "edge_index")
-    if edge_index.dim() != 2 or edge_index.size(0) != 2:
+    if len(shape := edge_index.shape) != 2 or shape[0] != 2:
         transposed = edge_index.dim() == 2 and edge_index.size(1) == 2
         hint = "; pass edge_index.t()" if transposed else ""
         raise ValueError(f"'edge_index' must have shape [2, E], but has {list(edge_index.shape)}{hint}")

@@ -11,17 +11,22 @@ from pyg_ext.kernels.program import Launch, Operands, Program
 
 
 class Replay:
-    """A plan with its bindings. If it `records`, the launches of its first run are kept, and none of its tensors."""
+    """A plan with its bindings. If it `records`, the launches of its second run are kept, and none of its tensors.
+
+    A mini-batch runs only once.
+    """
 
     def __init__(self, plan: Plan, bindings: Bindings, kernels: Kernels, records: bool) -> None:
         self.plan, self.bindings, self.kernels, self.records = plan, bindings, kernels, records
+        self._has_run = False
         self._recording: tuple[list[tuple[Launch, list[int]]], list[int]] | None = None
 
     def __call__(self, tensors: list[Tensor], numbers: Sequence[float]) -> list[Tensor]:
         if self._recording is None:
             bindings = self.bindings._replace(numbers=numbers)
-            if self.records:
+            if self.records and self._has_run:
                 return self._record(bindings, tensors)
+            self._has_run = True
             return self.plan.run(bindings, tensors, self.kernels.run_program)
         launches, results = self._recording
         for launch, reads in launches:

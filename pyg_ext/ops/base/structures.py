@@ -105,10 +105,10 @@ class Edges(Structure):
         check_edge_index(index)
         self.index = internals.unwrapped_index(index)
         self.num_sources = num_sources
-        self.num_targets = _plain_count(num_targets)
-        self.num_loops = _plain_count(num_loops)
+        self.num_targets = num_targets if type(num_targets) is int else _plain_count(num_targets)
+        self.num_loops = num_loops if type(num_loops) is int else _plain_count(num_loops)
         self.source_row = source_row
-        self.num_edge_ids = index.size(1) + (self.num_loops or 0)
+        self.num_edge_ids = index.shape[1] + (self.num_loops or 0)
         check_node_count(self.num_sources)
         check_node_count(self.num_targets)
 

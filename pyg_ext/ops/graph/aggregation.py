@@ -85,7 +85,8 @@ def sum_messages(
     bias = broadcast(bias, "bias", x.shape[-1:])
     if edges.is_small:
         edges.check_device(x)
-        return reference.aggregate(edges.listed(), x, weight, source_scale, target_scale, edge_attr, bias).to(x.dtype)
+        out = reference.aggregate(edges.listed(), x, weight, source_scale, target_scale, edge_attr, bias)
+        return out if out.dtype == x.dtype else out.to(x.dtype)
     if x.dim() == 2:
         return _Sum()(edges, SumInputs(x, weight, source_scale, target_scale, edge_attr, bias))[0]
     out = _by_node(x, lambda rows: sum_messages(edges, rows, weight, source_scale, target_scale))
