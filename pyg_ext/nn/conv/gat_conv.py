@@ -8,7 +8,9 @@ from torch.nn.functional import leaky_relu
 from torch_geometric import nn as pyg
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
+from pyg_ext.fusion.routing import current_route
 from pyg_ext.internals import child_of, parameter_of
+from pyg_ext.kernels import reference
 from pyg_ext.kernels.interface import Score
 from pyg_ext.nn.conv.attention import AttentionLayer, Pair
 from pyg_ext.nn.layer import widened
@@ -18,6 +20,8 @@ from pyg_ext.ops.base.structures import Edges
 from pyg_ext.ops.dense.dropout import dropout as drop
 from pyg_ext.ops.dense.linear import linear
 from pyg_ext.ops.graph.attention import node_scores
+
+_FEW_VALUES = 1 << 17  # up to here, torch is done with the node scores before a kernel has started
 
 
 class GATConv(AttentionLayer, pyg.GATConv):
@@ -103,12 +107,12 @@ class GATConv(AttentionLayer, pyg.GATConv):
         source, target = parameter_of(self, "att_src").squeeze(0), parameter_of(self, "att_dst").squeeze(0)
         from_value = h_target is h_source and not self._drops_values()
         if h_target is h_source:
-            source, target = (source, target) if from_value else node_scores(h_source, source, target)
+            source, target = (source, target) if from_value else _node_scores(h_source, source, target)
         elif h_target is None:
-            (source,) = node_scores(h_source, source)
+            (source,) = _node_scores(h_source, source)
             target = source.new_zeros(edges.num_targets, self.heads)
         else:
-            (source,), (target,) = node_scores(h_source, source), node_scores(h_target, target)
+            (source,), (target,) = _node_scores(h_source, source), _node_scores(h_target, target)
         edge = None if edge_attr is None else self._edge_scores(edge_attr)
         return Score(self.negative_slope, source, target, edge), from_value
 
@@ -153,3 +157,8 @@ class GATConv(AttentionLayer, pyg.GATConv):
             state_dict[shared] = state_dict.pop(source)
             state_dict.pop(target, None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _node_scores(h: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
+    is_small = not torch.compiler.is_compiling() and h.is_cpu and h.numel() <= _FEW_VALUES and h.element_size() >= 4
+    return reference.node_scores(h, vectors) if is_small and current_route() == "auto" else node_scores(h, *vectors)
