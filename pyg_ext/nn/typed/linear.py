@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch_geometric import nn as pyg
@@ -16,7 +17,7 @@ from pyg_ext.ops.segment.matmul import multiply_segments
 _FEW_TYPES, _FEW_VALUES = 7, 1 << 18
 
 
-class _Scriptable(Module):
+class _Scriptable:
     """These are also parts of captured layers, which TorchScript compiles as stock."""
 
     _stock: ClassVar[type[Module]]
@@ -43,7 +44,7 @@ class HeteroLinear(pyg.HeteroLinear, _Scriptable):
         is_misled = self.is_sorted and bool((type_vec[1:] < type_vec[:-1]).any())
         if is_misled or self._is_small(x) or current_route() == "messages" or reason_for_stock(x):
             types.check_if_readable()
-            return super().forward(x, type_vec)
+            return super().forward(x, cast(type_vec, torch.long))
         out = multiply_segments(types, x, self.weight)
         if self.bias is not None:  # as a product too, which is quicker than indexing, most of all in backward
             out = out.add_(multiply_segments(types, out.new_ones(x.size(0), 1), self.bias.unsqueeze(1)))

@@ -67,6 +67,8 @@ class RelationalLayer(Layer):
         adjacency = Adjacency(edge_index, self.flow, source.size(0), target.size(0))
         adjacency.check_targets(target, 0)
         edges, given = adjacency.edges, self._edge_types(adjacency, edge_type)
+        if given is None:
+            raise TypeError("'edge_type' must be a tensor, unless 'edge_index' is a SparseTensor with values")
         types = Types(given, edges.num_edge_ids, self.num_relations, "edge_type", "relations")
         for structure in (edges, types):
             structure.check_device(self.weight)
@@ -76,7 +78,9 @@ class RelationalLayer(Layer):
         if not self._fuses(self.weight, obstacle, is_small) or is_small:
             edges.check_if_readable()
             types.check_if_readable()
-            return super().forward(x, edge_index, edge_type)
+            # PyG indexes with them, and would take bytes for a mask.
+            edge_index = edge_index if adjacency.is_matrix else cast(edge_index, torch.long)
+            return super().forward(x, edge_index, cast(given, torch.long))
         with paused(source, target):  # a capture would take the rows that are picked here for edges
             return self._convolve(source, target, edges, types)
 
