@@ -85,7 +85,10 @@ def sum_messages(
     bias = broadcast(bias, "bias", x.shape[-1:])
     if edges.is_small:
         edges.check_device(x)
-        out = reference.aggregate(edges.listed(), x, weight, source_scale, target_scale, edge_attr, bias)
+        if target_scale is not None and weight is source_scale is bias is None:  # a mean, whose factor needs no gather
+            out = reference.aggregate(edges.listed(), x, edge_attr=edge_attr) * target_scale.unsqueeze(1)
+        else:
+            out = reference.aggregate(edges.listed(), x, weight, source_scale, target_scale, edge_attr, bias)
         return out if out.dtype == x.dtype else out.to(x.dtype)
     if x.dim() == 2:
         return _Sum()(edges, SumInputs(x, weight, source_scale, target_scale, edge_attr, bias))[0]
