@@ -4,7 +4,7 @@ Each call finds the zeros anew, in the one pass that a dense product would also 
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from numba import types
@@ -69,7 +69,7 @@ def _is_finite(x: Tensor) -> bool:
 def _described(x: Tensor, parts: int) -> _Sparse:
     height, width = x.shape
     columns = empty(torch.int64, parts, width + _SCRATCH_GAP)
-    return _Sparse(any_width(x.dtype, width, _LANES)(x), pointer(x), height, width, pointer(columns))
+    return _Sparse(cast(Tiles, any_width(x.dtype, width, _LANES)(x)), pointer(x), height, width, pointer(columns))
 
 
 @inline

@@ -1,6 +1,6 @@
 """A large matrix times a few columns, as in a linear classifier. Vectors run along its rows, which are read once."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from numba import types
 from torch import Tensor
@@ -46,7 +46,7 @@ def _suits(x: Tensor, columns: int) -> bool:
 
 
 def _factor(x: Tensor) -> _Factor:
-    return _Factor(any_width(x.dtype, x.size(1), 64 // x.element_size())(x), x.size(0))
+    return _Factor(cast(Tiles, any_width(x.dtype, x.size(1), 64 // x.element_size())(x)), x.size(0))
 
 
 @inline
@@ -62,7 +62,7 @@ def _four(x: _Factor, first: int, c: int) -> _Four:
 
 
 @inline
-def _plus(sums: _Four, x: _Four, factor: Vector | float) -> _Four:
+def _plus(sums: _Four, x: _Four, factor: Vector) -> _Four:
     return sums[0] + x[0] * factor, sums[1] + x[1] * factor, sums[2] + x[2] * factor, sums[3] + x[3] * factor
 
 
@@ -106,6 +106,7 @@ def _weighted_sums(part: int, parts: int, x: _Factor, weights: types.CPointer, b
 
 
 @inline
-def _four_weights(weights: types.CPointer, row: int, first: int, count: int) -> tuple[float, float, float, float]:
+def _four_weights(weights: types.CPointer, row: int, first: int, count: int) -> _Four:
+    """Numbers, which act as vectors."""
     at, last = row * count + first, row * count + count - 1
     return weights[min(at, last)], weights[min(at + 1, last)], weights[min(at + 2, last)], weights[min(at + 3, last)]

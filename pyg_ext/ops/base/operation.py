@@ -90,7 +90,8 @@ class Operation(ABC, Generic[Inputs]):
         for x in tensors if torch.is_grad_enabled() else ():
             if x is not None and x.requires_grad:
                 return cast(Outputs, internals.apply(_Fused, self, kernels, graph, *tensors))
-        return self.forward(kernels, graph, (), tensors if type(tensors) is self.inputs else self.inputs(*tensors))[0]
+        named = tensors if type(tensors) is self.inputs else self.inputs(*tensors)
+        return self.forward(kernels, graph, (), cast(Inputs, named))[0]
 
     def for_reference(self, inputs: Inputs) -> Inputs:
         return self.inputs(*_widened(inputs))
