@@ -116,7 +116,8 @@ class AttentionLayer(Layer):
             outs, all_weights = zip(*results, strict=True)
             return torch.stack(outs)[: len(source)], torch.stack(all_weights)[: len(source)] if with_weights else None
 
-        heads, res, bias = self.heads, self.res, internals.parameter_of(self, "bias")
+        heads, res = self.heads, self.res
+        bias: OptTensor = internals.parameter_of(self, "bias")
         residual = None if res is None or target is None else project(res, target)  # lazy widths draw in PyG's order
         h = self._project(source, target, is_pair)
         dtype = promoted(h[0].dtype, self._vector())
