@@ -50,7 +50,7 @@ def _swaps_in(names: dict[str, object]) -> Iterator[Swap]:
     if (found := names.get("gcn_norm")) is gcn_norm or found is _gcn_norm:
         yield Swap(names, "gcn_norm", gcn_norm, _gcn_norm)
     if names.get("negative_sampling") is negative_sampling and _STOCK_SAMPLE is not None:
-        yield Swap(inspect.unwrap(negative_sampling).__globals__, "sample", _STOCK_SAMPLE, _sample)
+        yield Swap(vars(inspect.getmodule(_STOCK_SAMPLE)), "sample", _STOCK_SAMPLE, _sample)
 
 
 def run_swapped(swaps: list[Swap], work: Callable[..., object], /, *args: object, **kwargs: object) -> object:

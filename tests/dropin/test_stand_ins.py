@@ -210,3 +210,14 @@ def test_a_citation_model_follows_stock_on_bags_of_words():
         found = with_gradients(ours(x, edge_index), ours.parameters())
     assert_agree(found, with_gradients(stock(x, edge_index), stock.parameters()))
     assert "matmul" in seen
+
+
+def test_a_gathered_factor_that_is_stored_reaches_the_grouped_product():
+    def grouped(x, e, src, dst):
+        return x[src.repeat(16)].view(-1, 4, 8).transpose(0, 1).contiguous() @ e[:7].view(4, 8, 7)
+
+    arguments = inputs()
+    with launches() as seen:
+        found = with_gradients(captured(grouped)(*arguments), arguments[:2])
+    assert_agree(found, with_gradients(grouped(*arguments), arguments[:2]))
+    assert "segment_matmul" in seen

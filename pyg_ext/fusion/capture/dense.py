@@ -18,6 +18,8 @@ from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.routing import is_gpu, load_kernels
 
 _MIN_BYTES = 2 << 20  # a huge page
+# A lazy factor that no expression takes is stored, and may then suit a rule for ordinary ones.
+_PRODUCTS = set(functions_named("matmul", "__matmul__", "bmm", torch.spmm, torch.sparse.mm))
 # These start nothing in a module that has deferred no gather or scatter.
 ON_NODES = set(functions_named("add", "sub", "mul", "div", "__rsub__", "relu", "leaky_relu", "elu", "tanh", "sigmoid"))
 
@@ -35,15 +37,28 @@ class _Chain:
 
     def __call__(self, tape: Tape, function: Function, *args: object, **kwargs: object) -> object:
         has_lazy = Lazy in map(type, tensors_in((*args, *kwargs.values())))
-        for first in () if has_lazy or "out" in kwargs or kwargs.get("inplace") else self.firsts:
+        if not has_lazy and (result := self._first(tape, function, args, kwargs)) is not None:
+            return result
+        try:
+            if self.other is None or not (has_lazy or self.starts):
+                raise Unfused
+            return self.other(tape, function, *args, **kwargs)
+        except Unfused:
+            if not (has_lazy and function in _PRODUCTS):
+                raise
+        tape.before_stock(function, args, kwargs)
+        if (result := self._first(tape, function, args, kwargs)) is None:
+            raise Unfused
+        return result
+
+    def _first(self, tape: Tape, function: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        for first in () if "out" in kwargs or kwargs.get("inplace") else self.firsts:
             try:
                 if (result := first(tape, function, *args, **kwargs)) is not None:
                     return result
             except TypeError:  # for arguments that only another has
                 pass
-        if self.other is None or not (has_lazy or self.starts):
-            raise Unfused
-        return self.other(tape, function, *args, **kwargs)
+        return None
 
 
 def precedes(*names: object) -> Callable[[Rule], Rule]:

@@ -15,9 +15,9 @@ _INVALID = -1
 
 
 class _Edges(NamedTuple):
-    ids: types.CPointer  # [2, count]
+    ids: types.CPointer  # [2, length]
     weight: types.CPointer
-    count: int
+    length: int
 
 
 class _Options(NamedTuple):
@@ -45,7 +45,7 @@ def normalized_edges(
 @kernel
 def _find_scales(part: int, edges: _Edges, options: _Options, scales: types.CPointer, kept: types.CPointer) -> None:
     """Leaves each node's factor in `scales`, and after those the weight of its loop."""
-    nodes, count = options.num_nodes, edges.count
+    nodes, count = options.num_nodes, edges.length
     for node in range(nodes):
         scales[node], scales[nodes + node] = 0, options.fill
     loops = 0
@@ -69,16 +69,16 @@ def _find_scales(part: int, edges: _Edges, options: _Options, scales: types.CPoi
 @kernel
 def _write_edges(part: int, edges: _Edges, options: _Options, scales: types.CPointer, out: _Edges) -> None:
     at, nodes = 0, options.num_nodes
-    for edge in range(edges.count + (nodes if options.adds_loops else 0)):
-        if edge < edges.count:
-            first, second = edges.ids[edge], edges.ids[edges.count + edge]
+    for edge in range(edges.length + (nodes if options.adds_loops else 0)):
+        if edge < edges.length:
+            first, second = edges.ids[edge], edges.ids[edges.length + edge]
             weight = edges.weight[edge] if options.is_weighted else 1.0
         else:
-            first = second = edge - edges.count
+            first = second = edge - edges.length
             weight = scales[nodes + first]
         if options.adds_loops:
-            if first == second and edge < edges.count:
+            if first == second and edge < edges.length:
                 continue
-            out.ids[at], out.ids[out.count + at] = first, second
+            out.ids[at], out.ids[out.length + at] = first, second
         out.weight[at] = scales[first] * weight * scales[second]
         at += 1
