@@ -196,6 +196,20 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
+def can_swap_contents() -> bool:
+    """Not while the profiler records shapes: it then keeps a native weak reference to each operation's inputs."""
+    if not torch.autograd._profiler_enabled():
+        return True
+    with without_overrides():
+        first, second = torch.empty(1, device="cpu"), torch.empty(1, device="cpu")
+        first.clone()
+        try:
+            torch._C._swap_tensor_impl(first, second)
+        except RuntimeError:
+            return False
+    return True
+
+
 def unwrapped_index(index: Tensor) -> Tensor:
     """PyG's `EdgeIndex` and `Index` wrap the tensor that owns the memory."""
     return index if type(index) is Tensor else getattr(index, "_data", index)

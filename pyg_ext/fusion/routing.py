@@ -169,7 +169,7 @@ def capture_obstacle(is_large: Callable[[], bool]) -> str | None:
         return "it was given no graph that is large enough to gain"
     if internals.is_dynamo_watching():
         return "torch.compile is at work"
-    if obstacle := _obstacle_of_the_moment() or _dispatch_obstacle():
+    if obstacle := _obstacle_of_the_moment() or _dispatch_obstacle() or _profiler_obstacle():
         raise_if_forced(obstacle)
     return obstacle
 
@@ -270,6 +270,10 @@ def _dispatch_obstacle() -> str | None:
         # Selective checkpointing replays torch's operations, our allocations too, and would miss what fills them.
         return "a dispatch mode, such as selective checkpointing, must see every operation"
     return None
+
+
+def _profiler_obstacle() -> str | None:
+    return None if internals.can_swap_contents() else "the profiler holds on to tensors; leave out its record_shapes"
 
 
 @functools.cache

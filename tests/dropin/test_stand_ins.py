@@ -221,3 +221,15 @@ def test_a_gathered_factor_that_is_stored_reaches_the_grouped_product():
         found = with_gradients(captured(grouped)(*arguments), arguments[:2])
     assert_agree(found, with_gradients(grouped(*arguments), arguments[:2]))
     assert "segment_matmul" in seen
+
+
+@pytest.mark.parametrize("record_shapes", [False, True])
+def test_a_profiler_that_records_shapes_sees_stocks_code(record_shapes):
+    def summed(x, e, src, dst):
+        return torch.zeros_like(x).index_add_(0, dst.repeat(16), x[src.repeat(16)]), is_capturing()
+
+    arguments = inputs()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=record_shapes):
+        found, was_captured = captured(summed)(*arguments)
+    assert_agree(found, summed(*arguments)[0])
+    assert was_captured != record_shapes
