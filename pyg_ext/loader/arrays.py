@@ -9,11 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_ext.internals import unwrapped_index
+
 Array = Tensor | np.ndarray
 
 
 def as_tensor(array: Array) -> Tensor:
     """The same memory, for reading only. torch has no read-only tensors, so the result must never reach users."""
+    if type(array) is not Tensor and isinstance(array, Tensor):  # A wrapper, such as PyG's `Index`, has no address.
+        array = unwrapped_index(array)
+        if array.layout is torch.strided and array.numel() and not array.data_ptr():
+            raise TypeError(f"Sampling can't read the memory of a {type(array).__name__}; pass an ordinary tensor")
     if not isinstance(array, np.ndarray):
         return array
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}

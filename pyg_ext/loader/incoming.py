@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
 
 from pyg_ext.graph import Csr, check_edge_index, check_edge_range, check_integers, check_ptr
 from pyg_ext.loader.arrays import Array, as_tensor
@@ -73,7 +72,7 @@ def _from_edges(edge_index: Tensor, size: tuple[int, int], backward: bool) -> In
     from pyg_ext.kernels.cpu.language.memory import empty
 
     check_edge_index(edge_index)
-    edge_index = (edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index).cpu()
+    edge_index = edge_index.cpu()
     check_edge_range(edge_index, *size)
     rows = group(edge_index[int(not backward)], size[not backward])
     neighbor = edge_index[int(backward)]

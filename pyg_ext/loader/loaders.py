@@ -93,7 +93,7 @@ class NeighborLoader(_Loading, torch_geometric.loader.NeighborLoader):
         if neighbor_sampler is None:
             options = num_neighbors, subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr
             neighbor_sampler = NeighborSampler(data, *options, directed=directed, csr=csr)
-        time_attr = getattr(neighbor_sampler, "time_attr", time_attr)
+        time_attr = _time_attr(neighbor_sampler, time_attr)
         if input_time is not None and time_attr is None:
             raise ValueError("'input_time' is set, while 'time_attr' is not set")
         seeds = input_nodes
@@ -172,7 +172,7 @@ class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
         if neighbor_sampler is None:
             options = num_neighbors, subgraph_type, replace, disjoint, temporal_strategy, time_attr, weight_attr
             neighbor_sampler = NeighborSampler(data, *options, directed=directed, csr=csr)
-        time_attr = getattr(neighbor_sampler, "time_attr", time_attr)
+        time_attr = _time_attr(neighbor_sampler, time_attr)
         if (edge_label_time is None) != (time_attr is None):
             given, absent = ("edge_label_time", "time_attr")[:: 1 if time_attr is None else -1]
             raise ValueError(f"Temporal sampling needs both: '{given}' is set, while '{absent}' is not set")
@@ -214,6 +214,14 @@ class LinkNeighborLoader(_Loading, torch_geometric.loader.LinkNeighborLoader):
         _put_all(batch, key, input_id=input_id, edge_label_index=None, edge_label_time=None)  # the whole graph's
         _put_all(batch, source, src_index=sources, seed_time=time)
         _put_all(batch, target, dst_pos_index=positives, dst_neg_index=negatives, seed_time=time)
+
+
+def _time_attr(sampler: BaseSampler, given: str | None) -> str | None:
+    """The sampler's. Ignoring the loader's, as PyG does, would let the future into the batches."""
+    own = getattr(sampler, "time_attr", given)
+    if given is not None and own is None:
+        raise ValueError(f"'time_attr' is {given!r}, but 'neighbor_sampler' was built without it")
+    return own
 
 
 def _put_all(batch: Sampled, key: NodeKey | EdgeKey, **values: object) -> None:

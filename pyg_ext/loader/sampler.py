@@ -174,6 +174,7 @@ class NeighborSampler(torch_geometric.sampler.NeighborSampler):
     def _seeds(self, key: NodeKey, ids: Tensor, time: Tensor | None) -> _Seeds:
         """As the kernels take them. Those check the range."""
         check_type(key, self.topology.num_nodes, "seed", "node")
+        ids = as_tensor(ids)
         if ids.numel():  # PyG's bidirectional sampler passes an empty frontier as floats.
             check_nodes(ids, None, "seed")
         if ids.dtype != torch.int64 or not ids.is_cpu or not ids.is_contiguous():

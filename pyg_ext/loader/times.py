@@ -21,8 +21,13 @@ def as_times(value: Array, name: str) -> Tensor:
         )
     if value.ndim != 1 and value.shape[1:] != (1,):
         raise ValueError(f"'{name}' must have one dimension, but has shape {list(value.shape)}")
-    time = as_tensor(np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value)
-    return time.to("cpu", torch.int64).flatten().contiguous()
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise ValueError(f"'{name}' has {np.ma.count_masked(value)} missing times; fill the gaps")
+    given = as_tensor(np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value)
+    time = given.to("cpu", torch.int64).flatten().contiguous()
+    if given.dtype == torch.uint64 and (time < 0).any():  # The latest would pass for the earliest.
+        raise ValueError(f"'{name}' holds {int(time.min()) + 2**64}, but times must fit in int64")
+    return time
 
 
 class Timeline(NamedTuple):

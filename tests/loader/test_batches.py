@@ -7,7 +7,7 @@ import torch
 import torch_geometric.loader
 from hypothesis import given
 from hypothesis import strategies as st
-from torch_geometric import EdgeIndex
+from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import GraphSAGE
 from torch_geometric.sampler import NodeSamplerInput
@@ -172,6 +172,25 @@ def test_sparse_rows_are_found_without_a_scan(layout, monkeypatch):
     for scan in ("index_select", "to_sparse_coo"):
         monkeypatch.setattr(torch.Tensor, scan, None)
     assert loader([7, 3]).x.to_dense().argmax(1).tolist() == [7, 3]
+
+
+@pytest.mark.parametrize("wrapped", ["seeds", "links", "csr", "time", "input_time"])
+def test_pygs_index_classes_give_the_batches_of_plain_tensors(wrapped):
+    def batch(index, edge_index):
+        edges, ids = torch.tensor([[1, 2, 0, 1], [0, 0, 1, 2]]), torch.tensor([2, 0, 1])
+        data, seeds = Data(edge_index=edges, num_nodes=3, time=index(ids) if wrapped == "time" else ids), None
+        if wrapped == "links":
+            return next(iter(LinkNeighborLoader(data, [-1], edge_index(edges), disjoint=True, batch_size=4)))
+        if wrapped == "csr":
+            options = {"csr": (index(torch.tensor([0, 2, 3, 4])), index(edges[0]), index(torch.arange(4)))}
+        else:
+            seeds = index(ids) if wrapped == "seeds" else ids
+            options = {"time_attr": "time", "input_time": index(ids) if wrapped == "input_time" else None}
+        return next(iter(NeighborLoader(data, [-1], seeds, batch_size=3, **options)))
+
+    found, expected = batch(Index, EdgeIndex), batch(torch.clone, torch.clone)
+    assert expected.e_id.numel()
+    assert all(torch.equal(found[key], expected[key]) for key in ("n_id", "e_id", "edge_index"))
 
 
 def test_edits_to_the_loaders_data_show_in_later_batches():

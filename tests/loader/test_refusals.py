@@ -30,6 +30,8 @@ def csr(*columns):
         (small(), {"temporal_strategy": "first"}, ValueError, "'temporal_strategy' must be"),
         (small(t=torch.ones(3)), {"time_attr": "t"}, ValueError, "'t' must hold integer times, but is torch.float32"),
         (small(t=np.zeros(3, "datetime64[s]")), {"time_attr": "t"}, ValueError, "'t' must hold integer times"),
+        (small(t=np.ma.masked_equal([0, 1, 2], 1)), {"time_attr": "t"}, ValueError, "'t' has 1 missing times"),
+        (small(t=np.array([0, 1, 2**64 - 1], "uint64")), {"time_attr": "t"}, ValueError, f"'t' holds {2**64 - 1}"),
         (small(t=torch.arange(4)), {"time_attr": "t"}, ValueError, "each of 3 nodes or 3 edges, but has 4"),
         (small(edge_t=EDGES[0]), {"time_attr": "edge_t"}, ValueError, "no 'edge_t' of their own, so 'input_time'"),
         (small(t=EDGES[0]), {"time_attr": "t", "weight_attr": "t"}, ValueError, "can't be combined"),
@@ -166,3 +168,21 @@ def test_features_that_have_shrunk_are_not_read_past_their_end():
 @pytest.mark.parametrize("seeds", [np.array([False, True, True]), [1, 2], np.array([1, 2]), range(1, 3)], ids=str)
 def test_seeds_need_not_be_tensors(seeds):
     assert [batch.n_id.tolist() for batch in NeighborLoader(small(), [], seeds)] == [[1], [2]]
+
+
+def test_a_tensor_without_memory_of_its_own():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *args, **kwargs):
+            raise NotImplementedError
+
+    seeds = torch.Tensor._make_wrapper_subclass(Wrapper, (3,), dtype=torch.int64)
+    with pytest.raises(TypeError, match="can't read the memory of a Wrapper"):
+        NeighborSampler(small(), [2])._sample(seeds)
+
+
+@pytest.mark.parametrize("kind", [NeighborLoader, LinkNeighborLoader])
+def test_times_are_not_dropped_for_a_sampler_without_them(kind):
+    data = small(t=torch.arange(3))
+    with pytest.raises(ValueError, match="'time_attr' is 't', but 'neighbor_sampler' was built without it"):
+        kind(data, [2], time_attr="t", neighbor_sampler=NeighborSampler(data, [2]))
