@@ -68,7 +68,8 @@ def test_a_second_fit_is_not_charged_for_what_the_first_left_in_memory(leave):
 
 @pytest.mark.parametrize("model", ["gcn", "gat"])
 def test_the_batch_size_that_is_offered_fits(leave, model, monkeypatch):
-    monkeypatch.setattr("pyg_ext.training.tasks.sampled.base.prefetched", map)  # The profiler sees only this thread.
+    # The profiler sees only this thread.
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.base.choose_map", lambda *_: map)
     data = synthetic_graph(20_000, 200_000, 150, 7)
     recipe = Recipe(model, hidden_channels=15, heads=3, fanout=(5, 5), batch_size=1024, epochs=1)
 

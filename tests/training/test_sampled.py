@@ -14,9 +14,10 @@ import pyg_ext
 from pyg_ext.datasets import Size, map_graph, synthetic_graph, synthetic_source
 from pyg_ext.training import Recipe, Trainer, fit, run_experiment
 from pyg_ext.training.tasks.sampled.blocks import Neighborhoods, OnBlocks
+from pyg_ext.training.tasks.sampled.prefetch import choose_map, prefetched
 from tests.commands import run
 from tests.ogb_files import write_ogb
-from tests.support import assert_agree, graphs, random_edges
+from tests.support import assert_agree, graphs, random_edges, torch_threads
 
 EXACT = Recipe(hidden_channels=15, heads=3, dropout=0.0)
 
@@ -107,7 +108,32 @@ def test_evaluation_computes_just_the_neighbourhoods_of_the_held_out_nodes(monke
     assert found == pytest.approx(Trainer(data.update(masks), recipe).task.evaluate(trainer.model), rel=1e-5)
 
 
+def draw_with(mapper, monkeypatch):
+    monkeypatch.setattr("pyg_ext.training.tasks.sampled.base.choose_map", lambda *_: mapper)
+
+
+@pytest.mark.parametrize(
+    ("device", "mapped_bytes", "cores", "ranks", "expected"),
+    [
+        ("cpu", 0, 2, 1, map),
+        ("cpu", 10**6, 2, 1, map),
+        ("cpu", 0, 4, 2, map),
+        ("cpu", 0, 4, 1, prefetched),
+        ("cpu", 10**15, 2, 1, prefetched),
+        ("cuda", 0, 2, 1, prefetched),
+    ],
+)
+def test_only_a_rank_that_waits_or_has_idle_cores_draws_ahead(
+    device, mapped_bytes, cores, ranks, expected, monkeypatch
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    with torch_threads(2):
+        assert choose_map(torch.device(device), mapped_bytes) is expected
+
+
 def test_the_next_batch_is_drawn_during_a_step_and_no_later_one(monkeypatch):
+    draw_with(prefetched, monkeypatch)
     trainer = Trainer(synthetic_graph(100, 800, 16, 7), Recipe(hidden_channels=16, fanout=(3, 2), batch_size=10))
     drawn, draw = threading.Semaphore(0), trainer.task._draw
     monkeypatch.setattr(trainer.task, "_draw", lambda step: (draw(step), drawn.release())[0])
@@ -121,12 +147,14 @@ def test_the_next_batch_is_drawn_during_a_step_and_no_later_one(monkeypatch):
 def test_drawing_ahead_gives_the_run_of_drawing_in_turn(monkeypatch):
     data = synthetic_graph(100, 800, 16, 7)
     recipe = Recipe(hidden_channels=16, node_dropout=0.2, fanout=(3, 2), batch_size=10, epochs=2)
+    draw_with(prefetched, monkeypatch)
     ahead = fit(data, recipe).model.state_dict()
-    monkeypatch.setattr("pyg_ext.training.tasks.sampled.base.prefetched", map)
+    draw_with(map, monkeypatch)
     torch.testing.assert_close(fit(data, recipe).model.state_dict(), ahead, rtol=0, atol=0)
 
 
 def test_a_failed_draw_reaches_the_caller(monkeypatch):
+    draw_with(prefetched, monkeypatch)
     trainer = Trainer(synthetic_graph(100, 800, 16, 7), Recipe(hidden_channels=16, fanout=(3, 2), batch_size=10))
     monkeypatch.setattr(trainer.task, "_features", lambda nodes: Path("gone").read_bytes())
     with pytest.raises(FileNotFoundError, match="gone"):

@@ -19,7 +19,7 @@ from pyg_ext.training.task import Scores
 from pyg_ext.training.tasks.node_labels import NodeClassification
 from pyg_ext.training.tasks.sampled.blocks import Block, Neighborhoods, OnBlocks, Rows
 from pyg_ext.training.tasks.sampled.layerwise import Layerwise
-from pyg_ext.training.tasks.sampled.prefetch import prefetched
+from pyg_ext.training.tasks.sampled.prefetch import choose_map
 
 
 class _Step(NamedTuple):
@@ -47,6 +47,7 @@ class BlockTask(NodeClassification):
     graph: Neighborhoods
     _sparse_features = False
     _disk: Path | None = None
+    _mapped_bytes = 0
 
     def __init__(self, labels: Data, num_labelled: int, recipe: Recipe, device: torch.device) -> None:
         super().__init__(labels, num_labelled, recipe, torch.device("cpu"))
@@ -56,7 +57,7 @@ class BlockTask(NodeClassification):
 
     @abstractmethod
     def _features(self, nodes: Tensor) -> Rows:
-        """The first layer's input, on the CPU. Another thread calls this."""
+        """The first layer's input, on the CPU. Another thread may call this."""
 
     @abstractmethod
     def _on_blocks(self, model: nn.Module) -> OnBlocks:
@@ -75,7 +76,7 @@ class BlockTask(NodeClassification):
         network: nn.Module = self._on_blocks(model)
         if ranks.count() > 1:
             network = DistributedDataParallel(network)
-        for batch in prefetched(self._draw, self._steps()):
+        for batch in choose_map(self.device, self._mapped_bytes)(self._draw, self._steps()):
             loss = self._loss(network, batch)
             del batch  # Or three batches would be alive at once.
             yield loss
@@ -128,4 +129,5 @@ class BlockTask(NodeClassification):
 
     @property
     def _layerwise(self) -> Layerwise:
-        return Layerwise(self.graph, self._features, self._sparse_features, self.device, self._disk)
+        mapper = choose_map(self.device, self._mapped_bytes)
+        return Layerwise(self.graph, self._features, self._sparse_features, self.device, self._disk, mapper)

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyg_ext.loader.batches import select
 from pyg_ext.training import ranks
 from pyg_ext.training.tasks.sampled.blocks import Block, Neighborhoods, OnBlocks, Rows
-from pyg_ext.training.tasks.sampled.prefetch import prefetched
+from pyg_ext.training.tasks.sampled.prefetch import Map
 
 # A chunk has as many targets as have this many values in their own and their neighbours' rows.
 VALUES_IN_CHUNK = 2**23
@@ -30,6 +30,7 @@ class Layerwise(NamedTuple):
     sparse_features: bool
     device: torch.device
     disk: Path | None  # where outputs wait, for a graph that is not in memory
+    mapper: Map  # reads the chunks, in turn or one ahead
 
     def targets(self, wanted: Tensor, num_layers: int) -> list[Tensor]:
         """For each layer, the nodes that it must compute if the last is to give the `wanted` ones."""
@@ -52,7 +53,7 @@ class Layerwise(NamedTuple):
             mine = islice(chunks, ranks.rank(), None, ranks.count()) if shared else chunks
             parts = (
                 network.layer(depth, x.to(self.device), block.to(self.device)).cpu()
-                for x, block in prefetched(partial(self._read, rows), mine)
+                for x, block in self.mapper(partial(self._read, rows), mine)
             )
             output = self._joined(ranks.interleaved(parts) if shared else parts, outputs, shared)
             rows = partial(_rows, output, mask.cumsum(0, dtype=torch.int32))

@@ -30,7 +30,7 @@ class SampledTask(BlockTask):
                 raise ValueError("The recipe asks to symmetrize: call map_graph with symmetrize=True")
             self.x, self.graph = as_tensor(data.x), Neighborhoods((data.ptr, data.neighbor), is_gcn)
             labels = Data(evaluator=data.evaluator, **{key: as_tensor(getattr(data, key)) for key in ("y", *MASKS)})
-            self._disk = data.folder.parent
+            self._disk, self._mapped_bytes = data.folder.parent, data.x.nbytes + data.neighbor.nbytes
         else:
             require_tensors(data)
             self.x, labels = model_features(data.x, recipe.normalize_features), data
