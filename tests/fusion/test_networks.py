@@ -90,6 +90,35 @@ def test_batch_norm_keeps_its_digits_and_its_buffers(shift, tolerance):
         assert_agree([*found, *ours.buffers()], [*wanted, *stock.buffers()], tolerance)
 
 
+def test_a_network_without_a_gradient_records_none():
+    """A batch norm's statistics are such a one. Torch's own product, which thin maps take, would refuse it."""
+    (ours, stock), inputs = twins(pyg.EdgeConv(pyg.MLP([2 * WIDTH, 16, 16, WIDTH]), "mean")), arguments("x edges")
+    found, wanted = (step(layer, *inputs) for layer in (ours, stock))
+    assert_agree([*found, *ours.buffers()], [*wanted, *stock.buffers()], 1e-9)
+    assert not any(buffer.requires_grad for buffer in ours.buffers())
+
+
+MIXED = {
+    "layer norm": Case(lambda: Network(deep(nn.LayerNorm(WIDTH)), "mean")),
+    "batch norm": Case(lambda: Network(deep(nn.BatchNorm1d(WIDTH)), "mean")),
+    "NNConv": Case(lambda: pyg.NNConv(WIDTH, 4, mlp(3, 4 * WIDTH), "mean"), "x edges attr3"),
+}
+
+
+@pytest.mark.parametrize("case", named(MIXED, ["layer norm"]))
+def test_a_network_stays_fused_under_autocast(case):
+    stock = case.build()
+    ours, exact = twins(copy.deepcopy(stock))
+    inputs = arguments(case.inputs)
+    singles = [x.detach().float().requires_grad_() if x.is_floating_point() else x for x in inputs]
+    with pyg_ext.backend("fused"), torch.autocast("cpu", torch.bfloat16):
+        out = ours.float()(*singles)
+        assert out.dtype == stock(*singles).dtype
+    found = [*with_gradients(out.double(), [singles[0], *ours.parameters()]), *ours.buffers()]
+    wanted = [*with_gradients(exact(*inputs), [inputs[0], *exact.parameters()]), *exact.buffers()]
+    assert_agree(found, wanted, 6e-2)
+
+
 def test_dropout_draws_one_mask_whatever_the_blocks():
     ours, _ = twins(Network(nn.Sequential(mlp(2 * WIDTH), nn.Dropout(0.25)), returns=True))
     (x, edge_index), results = arguments("x edges"), []
@@ -205,6 +234,20 @@ def test_forces_by_a_tensor_that_is_no_leaf():
         forces = torch.autograd.grad(layer(hidden, edge_index).sum(), [hidden, layer.nn[2].bias], create_graph=True)
         found.append(with_gradients(forces, [x, *layer.parameters()]))
     assert_agree(*found, 1e-9)
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_forces_by_the_vectors_of_the_edges(joins):
+    class Potential(Network):
+        def forward(self, x, edge_index, pos):
+            vectors = pos[edge_index[0]] - pos[edge_index[1]]
+            messages = self.network(torch.cat([x[edge_index[0]], vectors], 1) if joins else vectors)
+            energy = scatter(messages, edge_index[1], 0, len(x)).square().sum()
+            return torch.autograd.grad(energy, vectors, create_graph=True)
+
+    layers = twins(Potential(families.mlp(3 + WIDTH * joins, WIDTH, WIDTH, activation=nn.Tanh)))
+    inputs = arguments("x edges pos")
+    assert_agree(*[step(layer, *inputs) for layer in layers], 1e-9)
 
 
 @pytest.mark.slow

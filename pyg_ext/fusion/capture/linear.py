@@ -12,7 +12,6 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, Lazy
 from pyg_ext.fusion.capture.rules import MAX_WIDTH, is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
@@ -136,6 +135,7 @@ class _Map:
         if is_one_vector and part.per_edge and (terms := as_products(part)):  # two maps in a row are one
             rows = torch.cat([self._tensor(row).to(self.like.dtype) for _, row in terms])
             return self._products([column for column, _ in terms], torch.nn.functional.linear(rows, self.weight))
+        part = self.tape.store_held(part)
         if is_one_vector and is_wide(part) and after < WIDE:  # each of the few results is a sum within the row
             return self._plus_bias(fold_inner(repeat(part, after * before) * self._shared(self.weight), after))
         if is_one_vector and _widens(before, after):
@@ -203,7 +203,7 @@ def _by_own_matrix(tape: Tape, input: Tensor, other: Tensor) -> Tensor | None:
 
     That is one linear map of `x ⊗ h`, which can move behind a sum.
     """
-    if not (isinstance(input, Lazy) and isinstance(other, Lazy) and other.dim() == 3 and input.dtype == other.dtype):
+    if not (isinstance(input, Lazy) and isinstance(other, Lazy) and other.dim() == 3):
         return None
     (length, before, after), x = other.shape, input.recording.value
     if input.shape != (length, 1, before) or input.recording.axis or other.recording.axis or not is_wide(x):
@@ -211,7 +211,7 @@ def _by_own_matrix(tape: Tape, input: Tensor, other: Tensor) -> Tensor | None:
     terms, signs = zip(*signed_terms(other.recording.value), strict=True)
     maps = [term for term in terms if term.op == "linear" and term.matrix_shape[0] == term.width]
     biases = [term for term in terms if term.length == 1 and term.op == "input"]
-    if len(maps) != 1 or len(biases) != len(terms) - 1 or min(signs) < 0 or internals.is_any_autocast_enabled():
+    if len(maps) != 1 or len(biases) != len(terms) - 1 or min(signs) < 0:
         return None
     h, weight = maps[0].args
     if before * h.width > MAX_WIDTH or not isinstance(weight.detail, Operand):
@@ -220,10 +220,11 @@ def _by_own_matrix(tape: Tape, input: Tensor, other: Tensor) -> Tensor | None:
     def transposed(row: Value) -> Tensor:
         return cast(Operand, row.detail).tensor.view(before, after, -1).transpose(0, 1).reshape(after, -1)
 
+    like, its_like = (torch.ones(1, 1, 1, dtype=each.dtype, device=each.device) for each in (input, other))
+    dtype = torch.bmm(like, its_like).dtype  # or torch's own error
     pairs = spread(x, before * h.width) * repeat(h, before * h.width)
     blocks = [(pairs, transposed(weight)), *((x, transposed(bias)) for bias in biases)]
-    result = _mapped(tape, blocks, None, torch.empty(0, dtype=input.dtype, device=input.device))
-    return tape.wrap(result, (length, 1, after), 0, input.dtype, input.device)
+    return tape.wrap(_mapped(tape, blocks, None, like), (length, 1, after), 0, dtype, input.device)
 
 
 @register("mm", starts=True)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pyg_ext import internals
 from pyg_ext.fusion.capture.lazy import Function, Lazy, tensors_in
-from pyg_ext.fusion.capture.rules import is_ordinary, register, steps_on
+from pyg_ext.fusion.capture.rules import RULES, is_ordinary, register, steps_on
 from pyg_ext.fusion.capture.tape import Tape, Unfused
 from pyg_ext.fusion.expression.columns import by_parts
 from pyg_ext.fusion.expression.rewrites import is_wide
@@ -46,7 +47,24 @@ def _cosine_similarity(
     return step(torch.sum, step(torch.mul, unit(x1), unit(x2)), dim)
 
 
+def _in_float32_under_autocast(rule: Function) -> Function:
+    """There a norm gets halves and has parameters in float32. Torch computes it in float32, and so does this."""
+
+    def run(tape: Tape, function: Function, input: Tensor, *args: object, **kwargs: object) -> object:
+        if not (internals.is_any_autocast_enabled() and isinstance(input, Lazy) and input.dtype != torch.float64):
+            return rule(tape, function, input, *args, **kwargs)
+        sample = torch.ones(2, 1, dtype=input.dtype, device=input.device)
+        options = ((1,),) if function is functional.layer_norm else (None, None, None, None, True)
+        dtype = cast(Tensor, function(sample, *options)).dtype
+        with torch.autocast(input.device.type, enabled=False):
+            result = rule(tape, function, steps_on(tape)(Tensor.float, input), *args, **kwargs)
+        return RULES[Tensor.to](tape, Tensor.to, result, dtype)
+
+    return run
+
+
 @register(functional.layer_norm)
+@_in_float32_under_autocast
 def _layer_norm(
     tape: Tape,
     function: Function,
@@ -67,6 +85,7 @@ def _layer_norm(
 
 
 @register(functional.batch_norm)
+@_in_float32_under_autocast
 def _batch_norm(
     tape: Tape,
     function: Function,

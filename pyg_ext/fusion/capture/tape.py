@@ -171,6 +171,15 @@ class Tape:
             if type(held) is Lazy and held.recording.value.op != "join" and self._is_spent(held.recording.value):
                 self.materialize([held])
 
+    def store_held(self, value: Value) -> Value:
+        """For a narrow value that is about to be stored. The user's tensor stores it, and so has its own gradient."""
+        lazy = self._holder_of(value)
+        if lazy is None or value.width >= WIDE or not value.requires_grad:
+            return value
+        axis = lazy.recording.axis
+        self.materialize([lazy])
+        return self.watch.borrow(lazy, axis)
+
     def _is_spent(self, value: Value) -> bool:
         """One product is cheap enough to repeat, as EGNN's messages have when they move the points too."""
         return sum(part in self._spent and part not in self._results for part in self._network_of(value)) > 1

@@ -51,8 +51,11 @@ class Call:
 
     def __call__(self) -> Sequence[Tensor]:
         plan = self.plan
-        if not torch.is_grad_enabled() or not any(value.requires_grad for value in plan.outputs):
+        if not torch.is_grad_enabled():
             return _run(plan, self.bindings, [operand.tensor for operand in self.operands])[: plan.num_roots]
+        if not any(value.requires_grad for value in plan.outputs):
+            with torch.no_grad():  # an operand may still need a gradient, and torch would record its own calls
+                return self()
         for at in plan.saved_at:
             if at < len(self.operands):
                 self.operands[at].own()
