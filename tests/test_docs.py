@@ -40,6 +40,7 @@ NOT_RUN = {
 }
 ONLY_PARSED = {
     "experiments.benchmark": "takes most of an hour and the peers; tests/experiments runs it on small inputs",
+    "experiments.benchmark.programs": "needs a folder of scripts; tests/experiments runs it on small ones",
     "experiments.record": "needs the results of a benchmark run; tests/experiments runs it on made-up ones",
     "experiments.bandwidth": "streams gigabytes; tests/experiments runs it on small inputs",
     "experiments.large_egnn": "takes minutes and 7 GB; tests/fusion runs it on a small graph",
