@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyg_ext import internals
-from pyg_ext.fusion.plan.index import _Version, is_recording_graph
+from pyg_ext.fusion.plan.index import ByVersion, is_recording_graph
 from pyg_ext.fusion.routing import load_kernels, may_capture
 from pyg_ext.graph import check_ids, check_integers, derive
 from pyg_ext.graph.checks import MAX_NODES
@@ -140,7 +140,7 @@ def _is_readable(index: Tensor) -> bool:
 
 def _once(index: Tensor, question: Hashable, answer: Callable[[], Fact]) -> Fact:
     """On a GPU each look at an index makes the host wait, so it is repeated only after an edit."""
-    return answer() if index.is_cpu or index.is_inference() else derive(index, question, answer, _Version())
+    return answer() if index.is_cpu or index.is_inference() else derive(index, question, answer, ByVersion())
 
 
 def _covers(ptr: Tensor, length: int) -> bool:

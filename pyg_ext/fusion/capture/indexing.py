@@ -21,7 +21,7 @@ from pyg_ext.fusion.routing import current_route, defers, is_gpu, raise_if_force
 _REDUCERS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 
 
-def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_due: bool) -> Index:
+def checked_index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_due: bool) -> Index:
     """`is_due` says that an expression is waiting for it, whatever its size."""
     ids = internals.unwrapped_index(ids) if isinstance(ids, Tensor) else None
     if ids is None or not is_ordinary(ids) or ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
@@ -51,13 +51,13 @@ def _index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_
     return index
 
 
-def _axis(tensor: Tensor, dim: object) -> int:
+def axis_of(tensor: Tensor, dim: object) -> int:
     if not isinstance(dim, int) or not -tensor.dim() <= dim < tensor.dim():
         raise Unfused
     return dim % tensor.dim()
 
 
-def _line_of(index: object, shape: torch.Size, axis: int) -> Tensor:
+def line_of(index: object, shape: torch.Size, axis: int) -> Tensor:
     """The vector that `index` is a broadcast or a repetition of."""
     index = internals.unwrapped_index(index) if isinstance(index, Tensor) else None
     if index is None or not is_ordinary(index) or index.dim() != len(shape) or index.dtype != torch.int64:
@@ -74,7 +74,7 @@ def _line_of(index: object, shape: torch.Size, axis: int) -> Tensor:
 
 @register("index_select", starts=True)
 def _index_select(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor) -> Tensor:
-    axis, is_lazy = _axis(input, dim), isinstance(input, Lazy)
+    axis, is_lazy = axis_of(input, dim), isinstance(input, Lazy)
     if not (is_lazy or is_ordinary(input)) or not isinstance(index, Tensor):
         raise Unfused
     if index.numel() < input.size(axis) and current_route() != "fused":  # gathering at once copies less
@@ -82,7 +82,7 @@ def _index_select(tape: Tape, function: Function, input: Tensor, dim: int, index
     # A layer's weights, such as its normalisation, end in a wide sum by the same index.
     is_weight = input.dim() == 1 and tape.log.is_of_layer and not is_gpu(input.device)
     is_due = (is_lazy and index.numel() in tape.edge_counts) or (is_weight and defers(input, index.numel(), WIDE))
-    found = _index(tape, index, input.size(axis), input, math.prod(row_shape(input.shape, axis)), is_due)
+    found = checked_index(tape, index, input.size(axis), input, math.prod(row_shape(input.shape, axis)), is_due)
     if isinstance(input, Lazy) and not _returns_to_its_edges(input, axis, found):
         tape.materialize([input], function)
     source = input.recording.value if isinstance(input, Lazy) else tape.watch.borrow(input, axis)
@@ -114,7 +114,7 @@ def _getitem(tape: Tape, function: Function, input: Tensor, key: object) -> obje
 
 @register("gather", starts=True)
 def _gather(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _index_select(tape, function, input, dim, _line_of(index, input.shape, _axis(input, dim)))
+    return _index_select(tape, function, input, dim, line_of(index, input.shape, axis_of(input, dim)))
 
 
 @register(torch.nn.functional.embedding, starts=True)
@@ -128,7 +128,7 @@ def _embedding(tape: Tape, function: Function, input: Tensor, weight: Tensor, **
 def _scatter(
     tape: Tape, function: Function, out: Tensor, dim: int, ids: Tensor, src: Tensor, how: str, include_self: bool = True
 ) -> Tensor:
-    axis = _axis(out, dim)
+    axis = axis_of(out, dim)
     if (
         not isinstance(src, Tensor)
         or how not in _REDUCERS
@@ -140,7 +140,7 @@ def _scatter(
     width, is_lazy = math.prod(row_shape(src.shape, axis)), isinstance(src, Lazy)
     if not (is_lazy or (is_ordinary(src) and width > 1)) or not (isinstance(out, Lazy) or is_ordinary(out)):
         raise Unfused
-    index = _index(tape, ids, out.size(axis), src, width, is_lazy and src.size(axis) in tape.edge_counts)
+    index = checked_index(tape, ids, out.size(axis), src, width, is_lazy and src.size(axis) in tape.edge_counts)
     only_adds = (how, include_self) == ("sum", True)
     start = _filling(out, only_adds)
     if start is None and not only_adds:
@@ -219,7 +219,7 @@ def _scatter_reduce(
     include_self: bool = True,
 ) -> Tensor:
     return _scatter(
-        tape, function, input, dim, _line_of(index, input.shape, _axis(input, dim)), src, reduce, include_self
+        tape, function, input, dim, line_of(index, input.shape, axis_of(input, dim)), src, reduce, include_self
     )
 
 

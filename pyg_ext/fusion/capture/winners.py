@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pyg_ext.fusion.capture.indexing import _axis, _index, _line_of
+from pyg_ext.fusion.capture.indexing import axis_of, checked_index, line_of
 from pyg_ext.fusion.capture.lazy import Function, Lazy
 from pyg_ext.fusion.capture.rules import is_ordinary, register, row_shape, value_of
 from pyg_ext.fusion.capture.tape import Tape, Unfused
@@ -52,7 +52,7 @@ def record_reduction(
     width, length = math.prod(row_shape(src.shape, axis)), src.size(axis)
     if not isinstance(src, Lazy) or ids.shape != (length,):
         raise Unfused
-    index = _index(tape, ids, size, src, width, length in tape.edge_counts)
+    index = checked_index(tape, ids, size, src, width, length in tape.edge_counts)
     value = stretch(value_of(tape, src, src.shape, axis, src.device, True), length)
     reduction = functools.cache(reduction_by(index))
     count = len(reduction(value))
@@ -72,8 +72,8 @@ def _extreme(
 ) -> tuple[Tensor, ...]:
     if out is not None or not src.is_floating_point() or not is_ordinary(index) or not index.numel():
         raise Unfused
-    axis, limits = _axis(src, dim), torch.finfo(src.dtype)
-    ids = index if index.dim() == 1 else _line_of(index, src.shape, axis)
+    axis, limits = axis_of(src, dim), torch.finfo(src.dtype)
+    ids = index if index.dim() == 1 else line_of(index, src.shape, axis)
 
     def reduction_by(found: Index) -> Reduction:
         bound = limits.min if how == "max" else limits.max

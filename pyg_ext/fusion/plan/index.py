@@ -111,7 +111,7 @@ class _Debt:
     values: int  # that stock's code may still take by an index, before it is sorted
 
 
-class _Version:
+class ByVersion:
     """A fingerprinter that launches nothing. An edit that it misses costs a sort, and no wrong result."""
 
     @staticmethod
@@ -127,7 +127,7 @@ def repays_sorting(ids: Tensor, num_rows: int, width: int, is_due: bool) -> bool
 
     So a mini-batch stays with stock, and a graph that comes back is fused after a few calls.
     """
-    debt = derive(ids, (_Debt, num_rows), lambda: _Debt(GPU_SORT_VALUES), _Version())
+    debt = derive(ids, (_Debt, num_rows), lambda: _Debt(GPU_SORT_VALUES), ByVersion())
     if is_recording_graph(ids.device):
         return debt.values <= 0 and not ids.is_inference()  # only the host can tell whether one of those has changed
     debt.values = 0 if is_due else max(debt.values - ids.size(0) * width, 0)
