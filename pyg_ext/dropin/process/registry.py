@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
 from pyg_ext.dropin.accelerate import accelerate
+from pyg_ext.dropin.captured import Captured
 from pyg_ext.dropin.process.patches import Patches
 from pyg_ext.fusion.capture.mode import is_capturing, unguard_native_calls
 from pyg_ext.nn.layer import Layer
@@ -34,8 +35,8 @@ class Registry:
         self.patches, self.seen, self.stopwatch = patches, seen, stopwatch
         self.changes: dict[int, _Change] = {}
         self.lock = threading.RLock()
-        refuse = Layer.__prepare_scriptable__
-        patches.set(Layer, "__prepare_scriptable__", lambda layer: self._stock_twin(layer) or refuse(layer))
+        for kind in (Layer, Captured):
+            self._script_as_stock(kind)
         patches.callback(unguard_native_calls)
         patches.callback(self._restore_all)
 
@@ -47,29 +48,35 @@ class Registry:
                     self._accelerate(model)
 
     def _accelerate(self, model: Module) -> None:
-        before = [
-            (name, module, type(module), copy.copy(vars(module).get("inspector")))
-            for name, module in model.named_modules()
-        ]
+        before = [(module, type(module), copy.copy(vars(module).get("inspector"))) for module in model.modules()]
         is_whole = True
         try:
             accelerate(model)
         except TypeError:  # a class that refuses subclasses; the modules within have their turn when they are called
             is_whole = False
-        for name, module, stock, inspector in before:
+        for module, stock, inspector in before:
             if type(module) is not stock:
                 self.changes[id(module)] = _Change(stock, type(module), inspector)
                 self._pickle_as_stock(type(module))
             if is_whole or module is model or type(module) is not stock:
                 self.seen.setdefault(id(module), weakref.ref(module, functools.partial(self._forget, id(module))))
-                if self.stopwatch is not None:
-                    self.stopwatch.watch(module, f"{type(model).__name__}.{name}".rstrip("."))
+        if self.stopwatch is not None:
+            self.stopwatch.watch(model)
 
     def _forget(self, key: int, reference: object) -> None:
         self.seen.pop(key, None)
         self.changes.pop(key, None)
         if self.stopwatch is not None:
             self.stopwatch.forget(key)
+
+    def _script_as_stock(self, kind: type[Layer] | type[Captured]) -> None:
+        """Our layers refuse TorchScript, which an unchanged program may well use after training."""
+
+        def prepare(module: Module, otherwise: Callable[..., Module] = kind.__prepare_scriptable__) -> Module:
+            twin = self._stock_twin(module)
+            return otherwise(module) if twin is None else getattr(twin, "__prepare_scriptable__", lambda: twin)()
+
+        self.patches.set(kind, "__prepare_scriptable__", prepare)
 
     def _pickle_as_stock(self, kind: type[Module]) -> None:
         """So a saved model loads without pyg_ext, and a copy is accelerated and restored like any other model."""

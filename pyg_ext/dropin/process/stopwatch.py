@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from pyg_ext.dropin.process.patches import Patches
 from pyg_ext.dropin.process.table import Row, table
@@ -39,7 +40,13 @@ class Stopwatch:
         self.calls = _Calls()
         atexit.register(self.print)
 
-    def watch(self, module: Module, name: str) -> None:
+    def watch(self, model: Module) -> None:
+        while isinstance(model, (DataParallel, DistributedDataParallel)):
+            model = model.module
+        for name, module in model.named_modules(prefix=type(model).__name__):
+            self._watch(module, name)
+
+    def _watch(self, module: Module, name: str) -> None:
         from pyg_ext.dropin.captured import Captured
         from pyg_ext.nn.layer import Layer
 
