@@ -122,7 +122,7 @@ def _refuse_network() -> None:
     sys.modules["outdated"] = None  # or `import ogb` asks for its latest version
 
 
-def _run(connection: Connection, folder: Path, program: Program, count: int, log: Path) -> None:
+def _run(connection: Connection, folder: Path, program: Program, count: int, log: Path, dtype: str) -> None:
     for number, (path, mode) in enumerate([(os.devnull, "r"), (log, "a"), (log, "a")]):
         with open(path, mode) as file:
             os.dup2(file.fileno(), number)
@@ -134,6 +134,7 @@ def _run(connection: Connection, folder: Path, program: Program, count: int, log
     sys.path.append(str(Path(__file__).parents[3]))
     _refuse_network()
     _seed(0)
+    torch.set_default_dtype(getattr(torch, dtype))
     observer = Observer(connection, count)
     runpy.run_path(str(script), run_name="__main__")
     raise RuntimeError(f"it ended after {observer.steps} optimiser steps")

@@ -14,7 +14,7 @@ from .program import Program
 
 LOSS_STEPS = 5
 TOLERANCE = 1e-3  # of a loss, relative to stock's at the same step
-_WARM_UP_STEPS = 2  # the second also holds the evaluation that follows the first
+FLOAT64_TOLERANCE = 1e-6
 _TURN_SECONDS, _MAX_TURN = 0.15, 8
 _FEWEST_ROUNDS, _ENOUGH_SECONDS = 3, 1.5
 _OBSERVER = "-m", f"{__package__}.observer"
@@ -32,27 +32,34 @@ class Race(ExitStack):
         }
 
     def run(self, program: Program) -> Record:
+        row = self._run(program, "float32", self.rounds)
+        if (row["gap"] or 0) > TOLERANCE:  # Adam magnifies rounding, which float64 tells from a fault
+            row["float64_gap"] = self._run(program, "float64", 0)["gap"]
+        return row
+
+    def _run(self, program: Program, dtype: str, rounds: int) -> Record:
         with ExitStack() as stack:
             workers, sides = {}, {}
             for side, interpreter in self.interpreters.items():  # in turn, since a first run may process its data
                 (log := self.logs / side).write_text("")
                 workers[side] = worker = stack.enter_context(closing(Worker(interpreter, self.timeout)))
-                losses = worker.ask("run", self.folder, program, LOSS_STEPS, log) or []
+                losses = worker.ask("run", self.folder, program, LOSS_STEPS, log, dtype) or []
                 sides[side] = {"losses": [loss if math.isfinite(loss) else None for loss in losses]}
-            for side, turns in self._turns(workers, program.steps).items():
+            for side, turns in self._turns(workers, program.steps, rounds).items():
                 if failure := workers[side].failure:
                     print(*(self.logs / side).read_text(errors="replace").splitlines()[-20:], sep="\n", file=sys.stderr)
                 sides[side] |= failure or _timing(turns)
         return sides | {"gap": _gap(sides["ours"]["losses"], sides["stock"]["losses"])}
 
-    def _turns(self, workers: dict[str, Worker], steps: int) -> dict[str, list[float]]:
+    def _turns(self, workers: dict[str, Worker], steps: int, rounds: int) -> dict[str, list[float]]:
         """The mean seconds of `steps` steps in each turn. Both sides take the same steps, and so the same batches."""
-        if not self.rounds:
+        if not rounds:
             return {side: [] for side in workers}
-        slowest = max((worker.ask("steps", _WARM_UP_STEPS) or [0])[-1] for worker in workers.values())
-        count = min(max(round(_TURN_SECONDS / max(slowest * steps, 1e-6)), 1), _MAX_TURN)
+        warm_ups = [seconds for worker in workers.values() for seconds in worker.ask("steps", 1) or []]
+        step = warm_ups[0] if warm_ups else 1  # stock's if it runs, since ours may compile
+        count = min(max(round(_TURN_SECONDS / (step * steps)), 1), _MAX_TURN)
         turns: dict[str, list[float]] = {side: [] for side in workers}
-        for done in range(self.rounds):
+        for done in range(rounds):
             if done >= _FEWEST_ROUNDS and count * sum(map(sum, turns.values())) > _ENOUGH_SECONDS:
                 break
             for side, worker in workers.items():

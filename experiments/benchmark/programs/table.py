@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 from experiments.benchmark.report import Record, as_markdown, number
 
-from .race import LOSS_STEPS, TOLERANCE
+from .race import FLOAT64_TOLERANCE, LOSS_STEPS, TOLERANCE
 
 CORA = "cora"  # the group of PyG's examples on Cora
 HEADER = ["Program", "Data", "Timed", "Stock, ms", "Ours, ms", "Ratio", f"Loss at step {LOSS_STEPS}: stock", "Ours"]
@@ -19,14 +19,15 @@ def ratio(row: Record) -> float | None:
 
 def is_sound(row: Record) -> bool:
     """Whether it ran under pyg_ext, and followed stock's losses if there are any."""
-    return row["ours"]["status"] == "ok" and (row["gap"] or 0) <= TOLERANCE
+    is_rounding = row.get("float64_gap") is not None and row["float64_gap"] <= FLOAT64_TOLERANCE
+    return row["ours"]["status"] == "ok" and ((row["gap"] or 0) <= TOLERANCE or is_rounding)
 
 
 def cells(name: str, row: Record) -> list[str]:
     sides = row["stock"], row["ours"]
     times = [number(1e3 * side["seconds"]) if "seconds" in side else "fails" * ("reason" in side) for side in sides]
     losses = ["" if not side["losses"] else _loss(side["losses"][-1]) for side in sides]
-    gap = "" if row["gap"] is None else f"{row['gap']:.0e}" if row["gap"] else "0"
+    gap = _gap(row["gap"]) + (f" (float64: {_gap(row['float64_gap']) or 'fails'})" if "float64_gap" in row else "")
     gain = "" if ratio(row) is None else f"{number(ratio(row))}×"
     return [
         f"`{name}`",
@@ -37,6 +38,10 @@ def cells(name: str, row: Record) -> list[str]:
         *losses,
         gap if is_sound(row) else f"**{gap or 'none'}**",
     ]
+
+
+def _gap(value: float | None) -> str:
+    return "" if value is None else f"{value:.0e}" if value else "0"
 
 
 def _loss(value: float | None) -> str:
