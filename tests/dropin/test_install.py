@@ -4,6 +4,7 @@ import code
 import copy
 import gc
 import importlib.util
+import inspect
 import os
 import pickle
 import sys
@@ -61,6 +62,12 @@ def test_a_model_that_is_never_called_itself():
     z = model.encode(x, edge_index)
     model.decode(z, edge_index)
     assert pyg_ext.report(model)[0][:3] == ("", "Model", ("edge values of width 1",))
+
+
+def test_methods_keep_their_signatures_by_which_lightning_calls_them():
+    pyg_ext.install()
+    step(model := Model())
+    assert inspect.getfullargspec(model.decode) == inspect.getfullargspec(Model.decode)
 
 
 def test_a_layer_that_is_added_later():
@@ -152,9 +159,13 @@ def test_pickles_and_copies_are_stock(make):
         assert classes(twin) == classes(model)
 
 
-def test_torchscript_after_a_call():
+@pytest.mark.parametrize("hooked", [False, True])
+def test_torchscript_after_a_call(hooked):
     pyg_ext.install()
-    expected = (model := Model())(*sample())
+    model = Model()
+    if hooked:  # the layer is then both ours and captured
+        model.first.register_message_forward_hook(lambda *args: None)
+    expected = model(*sample())
     assert_agree(torch.jit.script(model)(*sample()), expected)
     assert isinstance(model.first, pyg_ext.nn.GraphConv)
 

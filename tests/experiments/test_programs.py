@@ -16,7 +16,7 @@ from torch.nn.functional import dropout
 from torch_geometric.nn import GraphConv
 layer, drop, x, edge_index = GraphConv(16, 16), torch.nn.Dropout(), torch.randn(9, 16), torch.randint(9, (2, 20))
 optimizer = torch.optim.SGD(layer.parameters(), 0.01)
-with open("kept.txt", "w", buffering=1) as file:
+with open(f"kept{len(sys.argv)}.txt", "w", buffering=1) as file:
     while True:
         print(int(dropout(torch.ones(99)).count_nonzero()), int(drop(torch.ones(99)).count_nonzero()), file=file)
         optimizer.zero_grad()
@@ -47,7 +47,7 @@ def test_scripts_are_compared_timed_and_kept_off_the_network(tmp_path):
     assert rows["off"]["float64_gap"] == pytest.approx(1)
     assert "lets no script use the network" in rows["online.py"]["stock"]["reason"]
     assert "ended after 0 optimiser steps" in rows["empty.py"]["ours"]["reason"]
-    kept = (tmp_path / "kept.txt").read_text().splitlines()
+    kept = (tmp_path / "kept1.txt").read_text().splitlines()
     assert kept[:LOSS_STEPS] == ["99 99"] * LOSS_STEPS
     assert max(map(int, " ".join(kept[LOSS_STEPS:]).split())) < 90
 

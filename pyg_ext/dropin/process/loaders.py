@@ -30,7 +30,7 @@ def _redirect(patches: Patches, stock: type) -> None:
         ours, given = getattr(importlib.import_module("pyg_ext.loader"), stock.__name__), type(self)
         is_wanted = (given is stock or _needs_our_sampling(given)) and not _is_distributed(*args, **kwargs)
         if is_wanted and not isinstance(self, ours):
-            self.__class__ = _with_ours(given, ours)
+            self.__class__ = _with_ours(given, ours)  # type: ignore[arg-type]
             try:
                 return ours.__init__(self, *args, **kwargs)
             except NotImplementedError:

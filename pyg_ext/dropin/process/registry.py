@@ -87,7 +87,7 @@ class Registry:
     def _reduce(self, module: Module) -> object:
         if (twin := self._stock_twin(module)) is None:
             return module.__reduce_ex__(2)
-        maker, arguments, *rest = twin.__reduce_ex__(2)
+        maker, arguments, *rest = cast(tuple[object, ...], twin.__reduce_ex__(2))
         if getattr(maker, "__name__", "") == "__newobj__":  # for which pickle insists on the class that `module` has
             maker = object.__new__
         return maker, arguments, *rest
