@@ -101,7 +101,7 @@ def test_a_network_without_a_gradient_records_none():
 MIXED = {
     "layer norm": Case(lambda: Network(deep(nn.LayerNorm(WIDTH)), "mean")),
     "batch norm": Case(lambda: Network(deep(nn.BatchNorm1d(WIDTH)), "mean")),
-    "NNConv": Case(lambda: pyg.NNConv(WIDTH, 4, mlp(3, 4 * WIDTH), "mean"), "x edges attr3"),
+    "NNConv": Case(lambda: pyg.NNConv(WIDTH, 16, mlp(3, 16 * WIDTH), "mean"), "x edges attr3"),
 }
 
 

@@ -214,7 +214,9 @@ def _by_own_matrix(tape: Tape, input: Tensor, other: Tensor) -> Tensor | None:
     if len(maps) != 1 or len(biases) != len(terms) - 1 or min(signs) < 0:
         return None
     h, weight = maps[0].args
-    if before * h.width > MAX_WIDTH or not isinstance(weight.detail, Operand):
+    # A thin map would store `x ⊗ h`. And on a sparse graph, its sums may outgrow the edges' matrices.
+    pays = after >= WIDE and h.width * max(tape.node_counts, default=0) <= after * length
+    if not pays or before * h.width > MAX_WIDTH or not isinstance(weight.detail, Operand):
         return None
 
     def transposed(row: Value) -> Tensor:
