@@ -39,6 +39,12 @@ class Network(nn.Module):
         return (out, messages) if self.returns else out
 
 
+class WithGlobalState(Network):
+    def forward(self, x, edge_index):
+        (source, target), state = edge_index, x.mean(0, keepdim=True)[torch.zeros_like(edge_index[0])]
+        return scatter(self.network(torch.cat([x[source], state], 1)) * state, target, 0, len(x))
+
+
 def deep(*between):
     return nn.Sequential(mlp(2 * WIDTH), *between, nn.Linear(WIDTH, WIDTH))
 
@@ -68,6 +74,7 @@ NETWORKS = {
     "layer norm": Case(lambda: Network(deep(nn.LayerNorm(WIDTH), nn.SiLU()))),
     "batch norm": Case(lambda: pyg.EdgeConv(pyg.MLP([2 * WIDTH, WIDTH, WIDTH], plain_last=False))),
     "several reducers": Case(lambda: pyg.EdgeConv(mlp(2 * WIDTH), ["max", "min", "std", "softmax"])),
+    "a global state": Case(lambda: WithGlobalState(deep(nn.Tanh()))),
     "egnn": Case(lambda: families.EquivariantLayer(WIDTH), "x edges pos"),
     "forces": Case(lambda: families.Forces(WIDTH), "x edges pos"),
 }

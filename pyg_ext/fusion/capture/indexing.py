@@ -21,14 +21,20 @@ from pyg_ext.fusion.routing import current_route, defers, is_gpu, raise_if_force
 _REDUCERS = {"sum": "sum", "mean": "sum", "amax": "max", "amin": "min"}
 
 
-def checked_index(tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_due: bool) -> Index:
-    """`is_due` says that an expression is waiting for it, whatever its size."""
+def checked_index(
+    tape: Tape, ids: object, num_rows: int, data: Tensor, width: int, is_due: bool, fewest_rows: int = 2
+) -> Index:
+    """`is_due` says that an expression is waiting for it, whatever its size.
+
+    No lazy tensor has a single row, whose axis a view could not tell. A gather may read one, such as a global state.
+    """
     ids = internals.unwrapped_index(ids) if isinstance(ids, Tensor) else None
     if ids is None or not is_ordinary(ids) or ids.dim() != 1 or ids.dtype not in (torch.int64, torch.int32):
         raise Unfused
     if (
         ids.device != data.device
-        or min(ids.size(0), num_rows) < 2
+        or ids.size(0) < 2
+        or num_rows < fewest_rows
         or not 0 < width <= MAX_WIDTH
         or not data.is_floating_point()
     ):
@@ -82,7 +88,9 @@ def _index_select(tape: Tape, function: Function, input: Tensor, dim: int, index
     # A layer's weights, such as its normalisation, end in a wide sum by the same index.
     is_weight = input.dim() == 1 and tape.log.is_of_layer and not is_gpu(input.device)
     is_due = (is_lazy and index.numel() in tape.edge_counts) or (is_weight and defers(input, index.numel(), WIDE))
-    found = checked_index(tape, index, input.size(axis), input, math.prod(row_shape(input.shape, axis)), is_due)
+    found = checked_index(
+        tape, index, input.size(axis), input, math.prod(row_shape(input.shape, axis)), is_due, fewest_rows=1
+    )
     if isinstance(input, Lazy) and not _returns_to_its_edges(input, axis, found):
         tape.materialize([input], function)
     source = input.recording.value if isinstance(input, Lazy) else tape.watch.borrow(input, axis)
