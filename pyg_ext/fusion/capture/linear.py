@@ -67,8 +67,9 @@ def _is_worth_deferring(tape: Tape, input: Tensor, weight: Tensor) -> bool:
     length, (after, before) = input.size(0), weight.shape
     if length not in tape.edge_counts or not defers(input, length, after):
         return False
-    is_wide_enough = min(before, after) >= WIDE and length not in tape.node_counts
-    return _widens(before, after) or (is_wide_enough and _allows_networks(input, length, weight))
+    # A result that is no wider costs no more to store than the features do, and is then computed only once.
+    starts_network = WIDE <= before < after and length not in tape.node_counts
+    return _widens(before, after) or (starts_network and _allows_networks(input, length, weight))
 
 
 def _is_plain_map(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
