@@ -29,7 +29,8 @@ def run(
     children.add_to(environment)
     if report:
         environment[children.REPORT] = "script"
-    command = [sys.executable, *["-m"] * module, script, *(arguments or [])]
+    is_unbuffered = getattr(sys.__stdout__, "write_through", False)  # as torchrun starts its ranks
+    command = [sys.executable, *["-u"] * is_unbuffered, *["-m"] * module, script, *(arguments or [])]
     if context.obj == OWNS_PROCESS and os.name == "posix":  # signals and the process id then are the script's too
         os.execve(sys.executable, command, environment)
     raise typer.Exit(subprocess.call(command, env=environment))

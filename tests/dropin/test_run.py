@@ -65,6 +65,11 @@ def test_a_script_keeps_its_exit_status(python, script):
     assert python(*RUN, "script.py", script=script, status=ENDS[script]) == python("script.py", status=None)
 
 
+def test_unbuffered_output_survives_a_sudden_end(python, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    assert python("-u", *RUN, "script.py", script="import os; print('step 1'); os._exit(0)")[1] == "step 1\n"
+
+
 def test_a_script_that_is_missing(python):
     assert "can't open file" in python(*RUN, "missing.py", status=2)[2]
 
