@@ -23,6 +23,7 @@ from pyg_ext.fusion.routing import is_gpu, is_routine, load_kernels
 
 _MIN_SAMPLES = 512
 _WORD_BITS = 32
+_MAX_DRAWS = 1 << 20  # at once; `getrandbits` takes fewer than 2**31 bits
 _STOCK_SAMPLE = internals.negative_sampler()
 
 
@@ -116,8 +117,9 @@ def _sample(population: int, k: int, device: torch.device | str | None = None) -
         drawn = [chosen]
         missing = k - len(chosen)
         while missing:  # each draw gives one number at most, so none is made that Python would not make
-            stream = random.getrandbits(_WORD_BITS * words * missing).to_bytes(4 * words * missing, "little")
-            parts = np.frombuffer(stream, "<u4").astype(np.int64).reshape(missing, words)
+            count = min(missing, _MAX_DRAWS)
+            stream = random.getrandbits(_WORD_BITS * words * count).to_bytes(4 * words * count, "little")
+            parts = np.frombuffer(stream, "<u4").astype(np.int64).reshape(count, words)
             numbers = parts[:, -1] >> (_WORD_BITS * words - bits)
             numbers = numbers if words == 1 else numbers << _WORD_BITS | parts[:, 0]
             drawn.append(numbers[numbers < population])

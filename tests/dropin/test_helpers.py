@@ -79,7 +79,9 @@ def test_a_layer_sees_each_edit_of_its_graph():
 
 
 @pytest.mark.parametrize("population", [700, 40_000, 2**16, 2**32 - 1, 2**32, 2**40 + 5])
-def test_samples_are_pythons_and_leave_its_generator_as_it_would(population):
+@pytest.mark.parametrize("at_once", [250, helpers._MAX_DRAWS])
+def test_samples_are_pythons_and_leave_its_generator_as_it_would(population, at_once, monkeypatch):
+    monkeypatch.setattr(helpers, "_MAX_DRAWS", at_once)
     random.seed(1)
     wanted = random.sample(range(population), 600), random.random()
     random.seed(1)
