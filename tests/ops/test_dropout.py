@@ -44,6 +44,11 @@ def test_only_small_tensors_are_left_to_torch(size, is_torchs):
     assert torch.equal(*outputs) == is_torchs
 
 
+def test_a_transposed_input_keeps_its_strides():
+    x = torch.ones(100, 8, 16).transpose(0, 1)
+    assert Dropout()(x).stride() == torch.nn.Dropout()(x).stride() == x.stride()
+
+
 def test_a_model_traced_by_fx_follows_its_mode():
     x, model = torch.ones(100), torch.fx.symbolic_trace(torch.nn.Sequential(Dropout()))
     assert model(x).unique().tolist() == [0, 2]

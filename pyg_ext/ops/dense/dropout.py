@@ -52,7 +52,9 @@ def _is_left_to_torch(x: Tensor) -> bool:
         return True
     if x.is_nested or not (route == "reference" or is_fused(x)):
         return True
-    return route == "auto" and x.is_cpu and not torch.compiler.is_compiling() and x.numel() < _MIN_VALUES
+    if route != "auto" or torch.compiler.is_compiling():
+        return False
+    return not x.is_contiguous() or (x.is_cpu and x.numel() < _MIN_VALUES)  # a later `view` may need torch's strides
 
 
 def draw_seed(device: torch.device) -> Tensor:
