@@ -3,16 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import OrderedDict, UserDict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from types import FunctionType, NoneType, SimpleNamespace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module, UninitializedBuffer, UninitializedParameter
 from torch_geometric.data.data import BaseData
+from torch_geometric.data.storage import BaseStorage
 from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import SparseTensor
 
@@ -26,6 +28,8 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 _UNINITIALIZED = (UninitializedBuffer, UninitializedParameter)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _BOOKKEEPING = frozenset((OrderedDict, dict, set, bool, int, float, str, NoneType))  # most attributes of a module
+
+_widths: WeakKeyDictionary[Module, int] = WeakKeyDictionary()
 
 
 def is_large(module: Module, method: Callable[..., object], arguments: Sequence[object]) -> bool:
@@ -45,8 +49,10 @@ def is_large(module: Module, method: Callable[..., object], arguments: Sequence[
     trains = module.training and not is_layer
     if index is None or num_edges < routing.least_edges(trains):
         return False
-    widths = chain([1], map(_width, [*given, *held]), map(_weight_width, module.parameters()))
-    return any(routing.repays_capture(index.device, num_edges, width, trains) for width in widths)
+    width = max(map(_width, [*given, *held]))
+    if routing.repays_capture(index.device, num_edges, width, trains):
+        return True
+    return routing.repays_capture(index.device, num_edges, _widest_weight(module), trains)
 
 
 def _outer_variables(method: Callable[..., object]) -> list[object]:
@@ -73,7 +79,7 @@ def _tensors(items: Iterable[object], depth: int = 0) -> list[Tensor]:
         if (contents := _contents_of(type(item))) is iter and isinstance(item, Tensor):  # type: ignore[arg-type]
             found.append(item)
         elif contents is not None and depth < _MAX_NESTING:
-            found += _tensors(islice(contents(item), _MAX_ITEMS), depth + 1)
+            found += _tensors(list(islice(contents(item), _MAX_ITEMS)), depth + 1)  # another thread may edit it
     return found
 
 
@@ -83,8 +89,15 @@ def _width(x: Tensor) -> int:
     return max(x.size(-1), x.numel() // max(*x.shape, 1))
 
 
-def _weight_width(parameter: Tensor) -> int:
-    return 1 if isinstance(parameter, _UNINITIALIZED) else max(parameter.shape, default=1)
+def _widest_weight(module: Module) -> int:
+    """A model just too small asks in each of its modules and methods, so this is kept once no width is lazy."""
+    if (width := _widths.get(module)) is None:
+        parameters = list(module.parameters())
+        known = [each for each in parameters if not isinstance(each, _UNINITIALIZED)]
+        width = max([size for each in known for size in each.shape], default=1)
+        if len(known) == len(parameters):
+            _widths[module] = width
+    return width
 
 
 def _length(x: Tensor, counts_rows: bool) -> int:
@@ -103,8 +116,13 @@ def _contents_of(kind: type) -> Callable[..., Iterable[object]] | None:
         return None if issubclass(kind, _UNINITIALIZED) else iter
     if issubclass(kind, BaseData):
         return lambda data: [value for store in data.stores for value in store.values()]
-    if issubclass(kind, Mapping):
-        return lambda mapping: mapping.values()
+    # Any other mapping may run code for each value, as an open file of arrays or a configuration does.
+    if issubclass(kind, dict):
+        return dict.values
+    if issubclass(kind, UserDict):
+        return lambda mapping: [mapping.data]
+    if issubclass(kind, BaseStorage):
+        return lambda store: store.values()
     if issubclass(kind, SparseTensor):
         return lambda matrix: [matrix.storage.col()]
     if dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace):

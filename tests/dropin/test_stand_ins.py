@@ -2,9 +2,11 @@
 
 import copy
 import sys
+from collections import UserDict
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -193,6 +195,24 @@ def test_a_graph_is_found_among_the_variables_around_forward():
     assert pyg_ext.accelerate(FromClosure(None))()
     edge_index = edge_index[:, :9]
     assert not pyg_ext.accelerate(FromClosure(None))()
+
+
+def test_only_mappings_that_hold_their_values_are_searched(tmp_path):
+    model, graph = captured(lambda graph: is_capturing()), {"edge_index": DATA.edge_index}
+    np.savez(tmp_path / "statistics.npz", mean=np.ones(3))
+    with np.load(tmp_path / "statistics.npz") as model.closed_file:
+        pass
+    assert all(model(each) for each in (graph, UserDict(graph), DATA.stores[0]))
+
+
+def test_weights_are_measured_once_they_all_have_their_widths():
+    model = pyg_ext.accelerate(Calls(lambda index: is_capturing()))
+    model.lazy = torch.nn.LazyLinear(2)
+    assert not model(DATA.edge_index)
+    model.lazy(torch.ones(1024))
+    assert model(DATA.edge_index)
+    with mock.patch.object(model, "parameters", side_effect=AssertionError):
+        assert model(DATA.edge_index)
 
 
 def test_a_model_in_training_is_captured_sooner():
