@@ -100,6 +100,8 @@ def _reason_to_leave(module: torch.nn.Module) -> str | None:
 
 
 def _needs_capture(module: torch.nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):  # no mode sees into it
+        return False
     passes_messages = isinstance(module, Layer) and (isinstance(module, HGTConv) or module._need_for_messages())
     return bool(passes_messages) or not type_before_parametrizations(module).__module__.startswith(_PARTS)
 

@@ -56,9 +56,10 @@ class Captured(Module):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Here PyG generates code, and sets it on the class."""
-        captured, self.__class__ = type(self), self._uncaptured  # type: ignore[assignment]
+        captured = type(self)
+        set_class(self, self._uncaptured)
         self.__setstate__(state)
-        self.__class__ = captured
+        set_class(self, captured)
 
     def __prepare_scriptable__(self) -> Module:
         """TorchScript compiles a twin of the user's class, with the same parameters."""
@@ -72,9 +73,14 @@ def capture_calls(module: Module) -> None:
     if isinstance(module, Captured):
         return
     if is_parametrized(module):  # torch made this class for the module, and finds its way back by the first base
-        module.__class__ = type(kind.__name__, (_captured_class(kind.__bases__[0]),), dict(vars(kind)))
+        set_class(module, type(kind.__name__, (_captured_class(kind.__bases__[0]),), dict(vars(kind))))
     else:
-        module.__class__ = _captured_class(kind)  # type: ignore[arg-type]
+        set_class(module, _captured_class(kind))  # type: ignore[arg-type]
+
+
+def set_class(module: Module, kind: type) -> None:
+    """A wrapper's own `__setattr__`, such as Lightning Fabric's, would pass this on to the model that it wraps."""
+    object.__setattr__(module, "__class__", kind)
 
 
 def latest_call(module: Module) -> LatestCall | None:
@@ -93,7 +99,7 @@ def _captured_class(base: type[Module]) -> type[Module]:
 
 def _rebuild(maker: Callable[..., Module], *arguments: object) -> Module:
     module = maker(*arguments)
-    module.__class__ = _captured_class(type(module))  # type: ignore[arg-type]
+    set_class(module, _captured_class(type(module)))  # type: ignore[arg-type]
     return module
 
 

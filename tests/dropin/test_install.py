@@ -128,6 +128,40 @@ def test_a_class_that_refuses_subclasses_keeps_running():
     assert fused(model.second)
 
 
+class Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.add_module("model", model)
+
+    def __setattr__(self, name, value):
+        setattr(self.model, name, value)
+
+    def forward(self, x):
+        return self.model(x)
+
+
+def test_a_wrapper_that_passes_attributes_on_to_its_model():
+    wrapper, x = Wrapper(torch.nn.Linear(2, 2)), torch.ones(2)
+    expected = wrapper(x)
+    pyg_ext.install()
+    for each in (wrapper, copy.deepcopy(pyg_ext.accelerate(Wrapper(wrapper.model)))):
+        assert torch.equal(each(x), expected)
+        assert type(each.model) is torch.nn.Linear
+    pyg_ext.uninstall()
+    assert classes(wrapper) == [Wrapper, torch.nn.Linear]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_subclass_of_script_module():
+    class Double(torch.jit.ScriptModule):
+        @torch.jit.script_method
+        def forward(self, x):
+            return 2 * x
+
+    pyg_ext.install()
+    assert Double()(torch.ones(1)).item() == 2
+
+
 def test_threads_that_make_the_first_call_together():
     model, given = Model(), sample()
     expected = model(*given)

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
 from pyg_ext.dropin.accelerate import accelerate
-from pyg_ext.dropin.captured import Captured
+from pyg_ext.dropin.captured import Captured, set_class
 from pyg_ext.dropin.process.patches import Patches
 from pyg_ext.fusion.capture.mode import is_capturing, unguard_native_calls
 from pyg_ext.nn.layer import Layer
@@ -113,7 +113,8 @@ class Registry:
 
 
 def _restore(module: Module, change: _Change) -> None:
-    module.__class__, state = change.stock, vars(module)
+    set_class(module, change.stock)
+    state = vars(module)
     if not (issubclass(change.ours, Layer) and change.inspector is not None):
         return
     state["inspector"] = change.inspector
