@@ -12,13 +12,15 @@ from pyg_ext.fusion.capture.dense import precedes
 from pyg_ext.fusion.capture.lazy import Function
 from pyg_ext.fusion.capture.rules import is_ordinary
 from pyg_ext.fusion.capture.tape import Tape
-from pyg_ext.fusion.routing import defers
+from pyg_ext.fusion.routing import current_route, defers
 from pyg_ext.ops.base.structures import Edges
 from pyg_ext.ops.graph.aggregation import extremes
 
 _MIN_VALUES = 1 << 17
 _MIN_WIDTH = 8
 _SURELY_WIDE = 32  # narrower values may still lead into an expression of this width
+_POOLED_VALUES = range(1 << 20, 6 << 20)
+_MIN_POOLED_WIDTH = 16  # torch sums narrower rows value by value
 _SIGNS = {"amax": 1, "amin": -1}
 
 
@@ -40,6 +42,21 @@ def _is_midsize(x: Tensor, index: object) -> bool:
 def _getitem(tape: Tape, function: Function, input: Tensor, key: Tensor) -> Tensor | None:
     """Indexing copies value by value, and its gradient takes an atomic addition for each."""
     return input.index_select(0, key) if _is_midsize(input, key) else None
+
+
+@precedes(Tensor.scatter_add_)
+def _pooled_sum(tape: Tape, function: Function, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor | None:
+    """Stored rows that are in order already repay an expression only later than others."""
+    if not (suits(src) and src.numel() in _POOLED_VALUES and current_route() == "auto") or tape.log.indices:
+        return None
+    if src.dim() != 2 or dim not in (0, -2) or src.size(1) < _MIN_POOLED_WIDTH or not src.is_contiguous():
+        return None
+    if not (is_ordinary(index) and index.is_cpu and index.shape == src.shape) or index.stride(1):
+        return None
+    if (index[1:, 0] < index[:-1, 0]).any():
+        return None
+    tape.watch.release(input)
+    return input.scatter_add_(dim, index, src)
 
 
 @precedes(Tensor.scatter_reduce_)

@@ -197,6 +197,16 @@ def test_a_graph_is_found_among_the_variables_around_forward():
     assert not pyg_ext.accelerate(FromClosure(None))()
 
 
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_middling_pool_of_sorted_rows_is_left_to_torch(is_sorted):
+    x, batch = torch.randn(8 * EDGES, 64, requires_grad=True), torch.arange(8 * EDGES) // 32
+    batch, model = batch if is_sorted else batch.flip(0), captured(pyg.global_add_pool)
+    with launches() as seen:
+        found = with_gradients(model(x, batch), [x])
+    assert_agree(found, with_gradients(pyg.global_add_pool(x, batch), [x]))
+    assert (seen == ["rule"]) == is_sorted
+
+
 def test_only_mappings_that_hold_their_values_are_searched(tmp_path):
     model, graph = captured(lambda graph: is_capturing()), {"edge_index": DATA.edge_index}
     np.savez(tmp_path / "statistics.npz", mean=np.ones(3))
