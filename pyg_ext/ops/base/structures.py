@@ -39,7 +39,7 @@ class Structure(ABC):
 
     def kernels(self, data: Tensor) -> Kernels | None:
         """As `kernels_for`. No kernel runs on rows without values."""
-        return None if self.is_small or (0 in (shape := data.shape) and 0 in shape[1:]) else kernels_for(data)
+        return None if self.is_small or 0 in data.shape[1:] else kernels_for(data)
 
     def graph(self, kernels: Kernels) -> Graph:
         if self._graph is None:
