@@ -55,7 +55,7 @@ def kernels(edge_index: Tensor, nodes: int) -> Iterator[Kernel]:
     every_edge = Edges(edge_index, nodes, nodes)
     every_edge.graph(cpu)
     yield from generated("Sum, width 128", partial(sum_messages, every_edge), walk, [x], [x])
-    yield from generated("Maximum, width 128", partial(extremes, every_edge, sign=1), walk, [x], [x])
+    yield from generated("Maximum, width 128", partial(extremes, every_edge, weight=None, sign=1), walk, [x], [x])
 
     def attend(value: Tensor, *score: Tensor | None) -> Tensor:
         return softmax_and_sum(every_edge, Score(0.2, *score), value)[0]

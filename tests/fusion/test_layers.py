@@ -178,7 +178,7 @@ def test_torch_scatter(how, into):
     def formula(a, b, w, index, x):
         return scatter(a * b, index) if into is None else scatter(a * b, index, out=into(x))
 
-    check(Case(lambda: ByHand(formula), route="stops" if how == "max" else "fused"))
+    check(Case(lambda: ByHand(formula), route="stops" if how == "max" and into else "fused"))
 
 
 class Normalized(nn.Module):

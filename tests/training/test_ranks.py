@@ -127,7 +127,8 @@ def test_a_killed_rank_ends_the_job_and_resuming_ends_like_an_unbroken_run(tmp_p
 
     whole = torchrun(tmp_path, "-m", "pyg_ext", *TRAIN.split(), "--out", "whole")
     assert whole.returncode == 0, whole.stderr
-    assert [whole.stderr.count(text) for text in ("Converting", "epoch 1:", "Saved the run")] == [1, 1, 1]
+    assert [whole.stderr.count(text) for text in ("epoch 1:", "Saved the run")] == [1, 1]
+    assert whole.stderr.count("Converting") <= 1  # the silent rank may be done with it before rank 0 looks
 
     (tmp_path / "job.py").write_text(KILLED_IN_EPOCH_4)
     killed = torchrun(tmp_path, "job.py", *TRAIN.split(), "--out", "broken")
