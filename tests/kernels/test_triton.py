@@ -163,7 +163,7 @@ def admit_a_new_card(cache, dtype):
     kernels = routing.load_kernels("cuda")
     with a_card((7, 5), cache) as verdict, torch.inference_mode(), torch.autocast("cpu"):
         assert verdict(dtype) is None
-    with mock.patch.object(kernels, "aggregate", lambda rows, message: message.x):
+    with mock.patch.object(kernels, "aggregate", lambda rows, x, *terms, **named: x):
         with a_card((7, 5), cache) as verdict:
             assert verdict(dtype) is None  # is not tested again
             assert "a sum differs from plain torch" in verdict(torch.float64)
