@@ -29,6 +29,7 @@ from .work import CONTENDERS, Job, Sample, Work
 
 PACKAGES = "torch", "torch-geometric", "numba", "triton", "torch-scatter", "torch-sparse", "pyg-lib", "dgl"
 TRIAL_SECONDS, MOST_TRIALS = 0.15, 4
+LONG_CALL_SECONDS = 1.0  # Such a call is not made twice a turn.
 
 
 class Absent(Exception):
@@ -84,8 +85,9 @@ class Runner:
 
     def turn(self, seconds: float) -> list[float]:
         """The times of as many calls as fill `seconds`."""
-        if self.on_gpu:
-            self._time()  # Takes back the memory that was left to the others.
+        # The first takes back the memory that was left to the others, or that an idle virtual machine gave up.
+        if (first := self._time()) > LONG_CALL_SECONDS and not self.on_gpu:
+            return [first]
         end = time.perf_counter() + seconds
         times = [self._time()]
         while time.perf_counter() < end:

@@ -20,6 +20,7 @@ from pyg_ext.fusion.plan.operands import Operand, input_of
 
 Term = Value | float
 _MAX_WHOLE_POWER = 8
+_CLAMP_STOPS_TIES = torch.__version__ >= "2.14"  # a value on a bound gets no gradient from then on
 
 
 def _plain(*options: object) -> None:
@@ -48,8 +49,11 @@ def _clamp(input: Value, min: float | None = None, max: float | None = None) -> 
     _plain(min, max)
     if min is None and max is None:
         raise Unfused
-    input = input if min is None else where(input >= min, input, detach(apply("maximum", input, min)))
-    return input if max is None else where(input <= max, input, detach(apply("minimum", input, max)))
+    if min is not None:
+        input = where(input > min if _CLAMP_STOPS_TIES else input >= min, input, detach(apply("maximum", input, min)))
+    if max is not None:
+        input = where(input < max if _CLAMP_STOPS_TIES else input <= max, input, detach(apply("minimum", input, max)))
+    return input
 
 
 def _hardtanh(input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
