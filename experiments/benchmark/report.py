@@ -205,7 +205,7 @@ def markdown(results: Record) -> str:
     lines += dict.fromkeys(line for run in results["runs"].values() for line in setup(run))
     lines += ["", "## The worst ratios", "", "Time, in ms:", "", *worst_ratios(rows)]
     if pooled:
-        lines += ["", "## Any layer through `accelerate`: each family's mean", "", *means_table(pooled)]
+        lines += ["", "## Each family's mean", "", *means_table(pooled)]
     for group, title in GROUPS.items():
         if members := [each for each in rows if each["group"] == group]:
             lines += ["", f"## {title}", "", "Time, in ms:", "", *table(members, "seconds")]
