@@ -184,6 +184,13 @@ def test_layers_that_update_their_edges_run_no_network_twice():
     assert count_products(lambda: step(ours, *inputs)) <= 4 * (1 + 3 * 3)
 
 
+def test_a_meta_layer_runs_its_edge_model_once():
+    ours, stock = twins(families.LAYERS["meta"].build(WIDTH))
+    inputs = *arguments("x edges"), torch.randn(EDGES, WIDTH, dtype=torch.float64, requires_grad=True)
+    assert_agree(*[with_gradients(layer(*inputs), [inputs[0], inputs[2]]) for layer in (ours, stock)], 1e-9)
+    assert count_products(lambda: with_gradients(ours(*inputs), [inputs[2], *ours.parameters()])) <= 4 * 4
+
+
 def test_a_small_difference_keeps_its_digits():
     class Differences(Network):
         def forward(self, x, edge_index):

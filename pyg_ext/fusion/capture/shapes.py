@@ -148,16 +148,16 @@ def _join(tape: Tape, function: Function, tensors: Sequence[Tensor], dim: int = 
     shapes = tuple(row_shape(x.shape, axis) for x in tensors)
     row, columns = _joined(function, shapes, dim - (dim > new_axis))
     for x in tensors:
-        if isinstance(x, Lazy) and _is_encoded(x.recording.value):
+        if isinstance(x, Lazy) and _is_edge_state(tape, x.recording.value):
             tape.materialize([x])
     parts = [stretch(value_of(tape, x, x.shape, axis, lead.device, True), length) for x in tensors]
     shape = (*row[:new_axis], length, *row[new_axis:])
     return tape.wrap(select(join(parts), columns), shape, new_axis, dtype, lead.device)
 
 
-def _is_encoded(value: Value) -> bool:
-    """Whether a network has made it from edge features alone. Every later layer is likely to read those."""
-    return value.in_network and all(part.op != "gather" for part in walk([value]))
+def _is_edge_state(tape: Tape, value: Value) -> bool:
+    """Whether a network has encoded or updated the edges' features. Later layers are likely to read those again."""
+    return value.in_network and (all(part.op != "gather" for part in walk([value])) or tape.updates_edges(value))
 
 
 @functools.lru_cache(maxsize=256)

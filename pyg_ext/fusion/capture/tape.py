@@ -275,11 +275,11 @@ class Tape:
             if type(earlier) is Lazy and not _stays_lazy(earlier):
                 self._materialize(earlier)
         last = next((lazy for lazy in reversed(held) if type(lazy) is Lazy and lazy.recording.value.in_network), None)
-        if last is not None and not any(map(is_wide, values)) and self._updates_edges(last.recording.value):
+        if last is not None and not any(map(is_wide, values)) and self.updates_edges(last.recording.value):
             self.log.fused[f"a result of edges × {last.recording.value.width}"] = None
             self._materialize(last)
 
-    def _updates_edges(self, value: Value) -> bool:
+    def updates_edges(self, value: Value) -> bool:
         """Whether a network reads edge features as wide as its result, which is then likely to be their next state.
 
         Storing it saves running the network twice. If it is not kept, it costs no more than those features do.
