@@ -154,7 +154,7 @@ def size(thing: Any) -> int:
         return thing.nbytes
     if isinstance(thing, (Csr, Graph)):
         return size(tuple(vars(thing).values()))
-    return sum(map(size, thing)) if isinstance(thing, tuple) else 0
+    return sum(map(size, thing)) if isinstance(thing, (tuple, list)) else 0
 
 
 def seconds(call: Callable[[], Any]) -> float:
